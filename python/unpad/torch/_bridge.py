@@ -1,5 +1,6 @@
 """When a tensor's memory may be used, and how."""
 
+import warnings
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -7,19 +8,18 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch.utils.dlpack import to_dlpack
 
 from .._arrays import Array
+from . import _private
 
 F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
 
 PUBLIC_MODULE = "unpad.torch"
 """Where pickles find our classes."""
 PLAIN_TYPES = (Tensor, nn.Parameter)
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-_C: Any = torch._C
-_TRACING_MODES = (_C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE)
 
 
 class ArgumentError(RuntimeError, ValueError):
@@ -28,7 +28,7 @@ class ArgumentError(RuntimeError, ValueError):
 
 def uncompiled(function: F) -> F:
     """Keeps `torch.compile` out of `function`."""
-    return cast(F, cast(Any, torch.compiler.disable)(function))
+    return _private.disable_dynamo(function)
 
 
 def as_in_pytorch(forward: F) -> F:
@@ -36,7 +36,15 @@ def as_in_pytorch(forward: F) -> F:
     return cast(F, FunctionType(forward.__code__, forward.__globals__, "_in_pytorch", forward.__defaults__))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def profiled(name: str, function: Callable[..., R], *arguments: object) -> R:
+    """Calls `function`, which `torch.profiler` shows as `unpad::name`."""
+    if not _private.is_profiling():
+        return function(*arguments)
+    with torch.profiler.record_function(f"unpad::{name}"):
+        return function(*arguments)
+
+
+@_private.assume_constant
 def is_exporting() -> bool:
     """Dynamo calls this instead of tracing it: traced by PyTorch 2.11, it would be true under `torch.compile` too."""
     return torch.compiler.is_exporting()
@@ -44,21 +52,37 @@ def is_exporting() -> bool:
 
 def is_traced() -> bool:
     """Whether PyTorch is recording operations, which would miss the engine's."""
-    return (
-        _C._is_tracing()
-        or torch.compiler.is_exporting()
-        or (_C._len_torch_dispatch_stack() > 0 and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
-    )
+    return _private.is_jit_tracing() or torch.compiler.is_exporting() or _private.has_tracing_mode()
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _private.has_transform()
 
 
-def is_served(x: Any) -> bool:
+def mode_obstacle() -> str | None:
+    """Why the engine takes no call at the moment, on any device. None if it does."""
+    if _private.MISSING:
+        reason = f"PyTorch {torch.__version__} lacks {_private.MISSING[0]}"
+        warnings.warn(f"unpad leaves every call to PyTorch: {reason}.", stacklevel=1)
+        return reason
+    if is_traced():
+        return "the model is being traced or exported"
+    if _private.has_transform():
+        return "a torch.func transform or forward-mode differentiation is under way"
+    return None
+
+
+def obstacle(x: object) -> str | None:
+    """Why the CPU's engine takes no call on `x`. None if it does."""
+    if not isinstance(x, Tensor):
+        return "the input is not a tensor"
+    return mode_obstacle() if x.is_cpu else "the input is not on the CPU"
+
+
+def is_served(x: object) -> bool:
     """Whether the engine takes a call on `x`, rather than PyTorch."""
-    return isinstance(x, Tensor) and x.is_cpu and not is_traced() and not is_transformed()
+    return obstacle(x) is None
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -68,7 +92,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_plain_gradient(gradient: Tensor | None) -> bool:
     """False for a batch of gradients, as in a vectorised Jacobian."""
-    return gradient is None or not (is_transformed() or _C._functorch.is_legacy_batchedtensor(gradient))
+    return gradient is None or not (is_transformed() or _private.is_batch_of_gradients(gradient))
 
 
 class _Exported:
@@ -80,7 +104,7 @@ class _Exported:
         self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return _C._to_dlpack(self.tensor)
+        return to_dlpack(self.tensor)
 
 
 def view(tensor: Tensor) -> Array:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from .._native import Layout
+from . import _private
 from ._bridge import PUBLIC_MODULE, as_in_pytorch, is_served, uncompiled
 from ._engine import Call, run
 from ._fallback import as_leaf
@@ -25,8 +26,7 @@ def _forward(cell: Any, mode: str | None, x: Any, hx: Any) -> Any:
 
 def _weights(cell: Any) -> list[Tensor]:
     """Both matrices, and both biases or none. As in PyTorch, these count, and not `bias` or the sizes of the cell."""
-    own = cell._parameters
-    w_ih, w_hh, b_ih, b_hh = [own[field] if field in own else getattr(cell, field) for field in _FIELDS]
+    w_ih, w_hh, b_ih, b_hh = _private.cell_weights(cell)
     if b_ih is None and b_hh is None:
         return [w_ih, w_hh]
     return [

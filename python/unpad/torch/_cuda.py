@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _native
 from .._arrays import vector
 from . import _layouts
-from ._bridge import PLAIN_TYPES, ArgumentError, is_traced, is_transformed, padding, plain
+from ._bridge import PLAIN_TYPES, ArgumentError, mode_obstacle, padding, plain
 
 _DEVICE_TYPE = "cuda"
 _LAYER_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -48,7 +48,7 @@ def serves(input: Any, *others: Any) -> bool:
         return False
     if input.device.type != _DEVICE_TYPE or torch.version.hip or torch.cuda.is_current_stream_capturing():
         return False
-    if is_traced() or is_transformed():
+    if mode_obstacle():
         return False
     recording = torch.is_grad_enabled()
     return all(

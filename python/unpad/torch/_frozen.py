@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from .. import _native
+from . import _private
 from ._bridge import check_model, view
 from ._engine import NONLINEARITIES, compute_type
 from ._steps import Structure
@@ -32,7 +33,7 @@ def packed_weights(module: nn.Module, structure: Structure, weights: Sequence[Te
     """Those of a frozen module. They are packed again after any change that PyTorch tracks."""
     if not _FROZEN or module not in _FROZEN:
         return None
-    stamps = [(w.data_ptr(), w.shape, w.stride(), 0 if w.is_inference() else w._version) for w in weights]
+    stamps = [(w.data_ptr(), w.shape, w.stride(), 0 if w.is_inference() else _private.version(w)) for w in weights]
     packed = _FROZEN.get(module)
     if packed is None or packed.stamps != stamps:
         sources, dtype = [weight.detach() for weight in weights], compute_type(weights[0])

@@ -1,6 +1,5 @@
 """`LSTM`, `GRU` and `RNN`."""
 
-from operator import is_
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _native
 from .._batch import Batch
 from .._call import open_reset
-from . import _cuda, _layouts
+from . import _cuda, _layouts, _private
 from ._bridge import PUBLIC_MODULE, is_exporting, is_served, plain, uncompiled
 from ._engine import Call, Outputs, run
 from ._fallback import in_pytorch, structure_of
@@ -72,10 +71,7 @@ def _forward(module: Any, input: Any, hx: Any, lengths: Any, reset: Any) -> Any:
     if not is_served(x):
         return in_pytorch(module, input, hx, lengths, reset)
 
-    # Weight drop, pruning and parametrisations supply other tensors than the parameters.
-    if not all(map(is_, module._flat_weights, map(module._parameters.get, module._flat_weights_names))):
-        module._update_flat_weights()
-    weights, rank = module._flat_weights, x.ndim
+    weights, rank = _private.layer_weights(module), x.ndim
     if not weights[0].is_cpu:
         raise RuntimeError(f"the input is on {x.device}, but the weights are on {weights[0].device}.")
     if rank not in (2, 3):
@@ -131,7 +127,7 @@ class Layer(Freezable):
         `reset` has the shape of `input` without its features, and marks the steps before which the state is zeroed.
         """
         # Dynamo leaves recurrent layers out of its graphs, unless it is told to trace them.
-        if torch.compiler.is_dynamo_compiling() and (is_exporting() or torch._dynamo.config.allow_rnn):
+        if torch.compiler.is_dynamo_compiling() and (is_exporting() or _private.dynamo_traces_layers()):
             return in_pytorch(self, input, hx, lengths, reset)
         return _forward(self, input, hx, lengths, reset)
 

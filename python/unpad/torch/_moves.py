@@ -12,7 +12,7 @@ from .._arrays import Array
 from .._elements import moved
 from .._native import Layout
 from . import _cuda
-from ._bridge import is_plain_gradient, padding, uncompiled, view
+from ._bridge import is_plain_gradient, padding, profiled, uncompiled, view
 
 Move: TypeAlias = Callable[[Array, Array], Array]
 """Given an array and the padding, as an array of no axes, returns the moved array."""
@@ -25,7 +25,8 @@ def _words(tensor: Tensor) -> Array:
 
 
 def _apply(x: Tensor, move: Move, padding_value: float = 0.0) -> Tensor:
-    return torch.from_numpy(move(_words(x), _words(padding(padding_value, x.dtype)))).view(x.dtype)
+    words = profiled("rearrange", move, _words(x), _words(padding(padding_value, x.dtype)))
+    return torch.from_numpy(words).view(x.dtype)
 
 
 def origins(shape: tuple[int, ...], move: Move) -> Tensor:

@@ -1,0 +1,101 @@
+"""Every private name of PyTorch's that unpad uses.
+
+A name that this PyTorch lacks gets a stand-in and is listed in `MISSING`. PyTorch's own code then takes every call.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter, is_
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MISSING: list[str] = []
+
+
+def _no(*_: object) -> bool:
+    return False
+
+
+def _find(path: str, stand_in: object = _no) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        MISSING.append(f"torch.{path}")
+        return stand_in
+
+
+is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing")
+is_profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled")
+is_batch_of_gradients: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor")
+backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
+"""Tells one run of the autograd engine from every other."""
+will_run: Callable[[object], bool] = _find("_C._will_engine_execute_node")
+"""Whether the current backward pass runs that node."""
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Counts the changes in place that PyTorch tracks. An inference tensor has none."""
+
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_get_dispatch_mode = _find("_C._get_dispatch_mode")
+_TRACING_MODES = (_find("_C._TorchDispatchModeKey.PROXY"), _find("_C._TorchDispatchModeKey.FAKE"))
+_are_transforms_active = _find("_C._are_functorch_transforms_active")
+_has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
+_has_flat_weights = _find("nn.RNNBase._update_flat_weights", None) is not None
+_find("Tensor._version")
+
+_set_frame_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_FrameStrategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+
+
+def has_tracing_mode() -> bool:
+    """Whether operations go to a proxy or to fake tensors."""
+    return _count_dispatch_modes() > 0 and any(map(_get_dispatch_mode, _TRACING_MODES))
+
+
+def has_transform() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return _are_transforms_active() or (_has_dual_level and forward_ad._current_level >= 0)
+
+
+def disable_dynamo(function: F) -> F:
+    """As `torch.compiler.disable`, which takes seconds to import Dynamo and adds a wrapper to every call."""
+    if MISSING:
+        return cast(F, cast(Any, torch.compiler.disable)(function))
+    vars(function)["_torchdynamo_disable"] = True
+    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
+    return function
+
+
+def assume_constant(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which imports Dynamo too."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def dynamo_traces_layers() -> bool:
+    """Whether Dynamo, which must be running, is told to take recurrent layers into its graphs."""
+    return getattr(torch._dynamo.config, "allow_rnn", False)
+
+
+def layer_weights(layer: nn.RNNBase) -> list[Tensor]:
+    """The tensors that PyTorch's `forward` would use now, in its order."""
+    if not _has_flat_weights:
+        return [weight for direction in layer.all_weights for weight in direction]
+    # Weight drop, pruning and parametrisations supply other tensors than the parameters.
+    parameters = map(layer._parameters.get, layer._flat_weights_names)
+    if torch.compiler.is_dynamo_compiling() or not all(map(is_, layer._flat_weights, parameters)):
+        layer._update_flat_weights()
+    return layer._flat_weights  # type: ignore[return-value]
+
+
+def cell_weights(cell: nn.RNNCellBase) -> list[Any]:
+    """`weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. A module takes a microsecond to look each attribute up."""
+    try:
+        own = cell._parameters
+        return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
+    except (KeyError, AttributeError):
+        return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
