@@ -200,6 +200,22 @@ def test_onnx_export_gives_standard_nodes_with_lengths(wrapper, kind, dynamo, tm
     assert_close([torch.from_numpy(array) for array in actual], [y, *parts(state)])
 
 
+@pytest.mark.parametrize(("batch_first", "total_length"), [(False, None), (True, 9)])
+def test_the_tracing_exporter_keeps_the_padding(batch_first, total_length, tmp_path):
+    class Padded(ByLengths):
+        def forward(self, x, lengths):
+            y = self.layer(unpad.torch.pack_padded_sequence(x, lengths, enforce_sorted=False))[0]
+            return unpad.torch.pad_packed_sequence(y, batch_first, -9, total_length)[0]
+
+    model, path = Padded(unpad.torch.GRU(3, 4)).eval(), tmp_path / "model.onnx"
+    axes = {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
+    example = (torch.randn(5, 4, 3), LENGTHS)
+    torch.onnx.export(model, example, path, input_names=list(axes), dynamic_axes=axes, dynamo=False)
+    x, lengths = torch.randn(7, 3, 3), torch.tensor([4, 6, 1])
+    (actual,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+    assert_close(torch.from_numpy(actual), model(x, lengths))
+
+
 @pytest.mark.parametrize("lengths", [[7, 1, 2], [5, -1, 2], [2], [1.5, 1, 1]])
 def test_lengths_are_checked_under_a_transform(lengths):
     layer, x = unpad.torch.GRU(4, 6), torch.randn(5, 3, 4)

@@ -61,6 +61,19 @@ def test_sequences_of_length_0_keep_their_place():
     assert unpad.torch.unpack_sequence(unpad.torch.pack_sequence([])) == []
 
 
+def test_fractional_lengths_are_cut_as_in_pytorch():
+    packed = unpad.torch.pack_padded_sequence(torch.ones(4, 2), torch.tensor([4.0, 2.4]))
+    assert unpad.torch.pad_packed_sequence(packed)[1].tolist() == [4, 2]
+
+
+def test_dropout_after_padding_has_pytorchs_mask():
+    packed, results = rnn.pack_padded_sequence(torch.randn(5, 4, 3), [5, 3, 3, 1]), []
+    for package in (unpad.torch, rnn):
+        torch.manual_seed(0)
+        results.append(nn.functional.dropout(package.pad_packed_sequence(packed, batch_first=True)[0]))
+    assert torch.equal(*results)
+
+
 def test_packing_errors():
     x = torch.zeros(5, 4)
     with pytest.raises(RuntimeError, match=r"must be sorted in decreasing order.*You can pass `enforce_sorted=False`"):

@@ -7,7 +7,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import _threads
 from ._cells import GRUCell, LSTMCell, RNNCell
-from ._convert import accelerate, accelerated, new_accelerated, restore
+from ._classes import new_accelerated
+from ._convert import accelerate, accelerated, restore
 from ._cuda import set_cuda_enabled
 from ._embedding import Embedding
 from ._frozen import freeze, unfreeze

@@ -11,9 +11,13 @@ from .._native import Layout
 from ._bridge import ArgumentError, plain
 
 
+class AxesError(ArgumentError, IndexError):
+    """An argument has too few or too many axes, which PyTorch finds out by indexing one."""
+
+
 def padded(x: Tensor, lengths: Any, batch_first: bool) -> Layout:
     if x.ndim < 2:
-        raise ArgumentError(f"the input has shape {list(x.shape)}, but needs a time axis and a batch axis.")
+        raise AxesError(f"the input has shape {list(x.shape)}, but needs a time axis and a batch axis.")
     try:
         lengths = None if lengths is None else vector("lengths", plain(lengths))
         return Layout.padded(x.shape[0], x.shape[1], bool(batch_first), lengths)

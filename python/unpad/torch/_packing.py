@@ -3,6 +3,7 @@
 TorchScript compiles each of them, apart from its `if not torch.jit.is_scripting()` block.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,17 @@ from ._bridge import ArgumentError, is_exporting, is_served, is_traced, plain, u
 from ._moves import permuted, rearranged
 
 
+class _NotIterable(RuntimeError, TypeError):
+    """PyTorch's `pad_sequence` raises the one, and its `pack_sequence` the other."""
+
+
 def _ours(x: Any) -> bool:
-    return not is_exporting() and (x.is_cpu if torch.compiler.is_dynamo_compiling() else is_served(x))
+    if not isinstance(x, Tensor) or is_exporting():
+        return False
+    return x.is_cpu if torch.compiler.is_dynamo_compiling() else is_served(x)
 
 
 def _joined(sequences: list[Tensor]) -> tuple[Tensor, Layout]:
-    for index, sequence in enumerate(sequences):
-        if not isinstance(sequence, Tensor):
-            raise TypeError(f"sequence {index} is of type {type(sequence).__name__}, but must be a tensor.")
     if len({sequence.dtype for sequence in sequences}) > 1:
         # Promoting them, as `cat` does, would round large integers beside a float.
         sequences = [sequence.to(sequences[0].dtype) for sequence in sequences]
@@ -58,18 +62,29 @@ def _to_padded(
 
 def _to_list(x: Tensor, layout: Layout) -> list[Tensor]:
     target, offsets = _native.ragged_layout(layout)
-    # The parts may be changed in place, which is safe because nobody else has the whole.
-    return list(torch.unsafe_split_with_sizes(rearranged(x, layout, target), np.diff(offsets).tolist()))
+    # Each has a storage of its own: keeping or saving one must not keep or save the batch.
+    return [part.clone() for part in rearranged(x, layout, target).split(np.diff(offsets).tolist())]
+
+
+def _whole(lengths: Any) -> Tensor:
+    """Lengths as PyTorch packs by them: without their fractions."""
+    whole = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
+    if whole.ndim != 1:
+        raise _layouts.AxesError(f"lengths has shape {list(whole.shape)}, but must have one axis.")
+    return whole
 
 
 @uncompiled
 def _pack_padded(input: Tensor, lengths: Any, batch_first: bool, enforce_sorted: bool) -> PackedSequence:
-    return _to_packed(input, _layouts.padded(input, lengths, batch_first), enforce_sorted)
+    return _to_packed(input, _layouts.padded(input, _whole(lengths), batch_first), enforce_sorted)
 
 
 @uncompiled
 def _pad_packed(sequence: PackedSequence, batch_first: bool, value: float, total: int | None) -> tuple[Tensor, Tensor]:
-    return _to_padded(sequence.data, _layouts.packed(sequence), batch_first, value, total)
+    # PyTorch pads time first and transposes, unless it has an order to restore. A dropout mask follows the strides.
+    is_view = batch_first and sequence.unsorted_indices is None
+    padded, lengths = _to_padded(sequence.data, _layouts.packed(sequence), batch_first and not is_view, value, total)
+    return padded.transpose(0, 1) if is_view else padded, lengths
 
 
 @uncompiled
@@ -91,7 +106,13 @@ def _pad(sequences: list[Tensor], batch_first: bool, padding_value: float, paddi
 
 @uncompiled
 def _unpad(padded: Tensor, lengths: Any, batch_first: bool) -> list[Tensor]:
-    return _to_list(padded, _layouts.padded(padded, lengths, batch_first))
+    # PyTorch keeps the steps whose index is below the length.
+    lengths = lengths.ceil().long() if isinstance(lengths, Tensor) and lengths.is_floating_point() else lengths
+    layout = _layouts.padded(padded, lengths, batch_first)
+    if list(padded.stride()[2:]) == sorted(padded.stride()[2:], reverse=True):
+        return _to_list(padded, layout)
+    # PyTorch's keeps the order in memory of a row's axes, as of images with their channels last.
+    return rnn.unpad_sequence(padded if batch_first else padded.transpose(0, 1), _whole(lengths), batch_first=True)
 
 
 @uncompiled
@@ -109,7 +130,24 @@ def _reverse(input: Tensor, seq_lengths: Any, seq_axis: int, batch_axis: int) ->
 
 
 def _are_ours(sequences: list[Tensor]) -> bool:
-    return not sequences or _ours(sequences[0])
+    """PyTorch broadcasts sequences whose rows differ, and has its own errors for what is no sequence."""
+    return all(_ours(each) and each.ndim > 0 and each.shape[1:] == sequences[0].shape[1:] for each in sequences)
+
+
+def _listed(sequences: Any) -> list[Tensor]:
+    if not isinstance(sequences, Iterable):
+        raise _NotIterable(f"sequences is of type {type(sequences).__name__}, but must be a list of tensors.")
+    return list(sequences)
+
+
+def _padded_for_onnx(padded: Tensor, lengths: Tensor, batch_first: bool, value: float, total: int | None) -> Tensor:
+    """The tracing exporter drops the padding's value, and keeps the time axis that was packed."""
+    rows = padded if batch_first else padded.transpose(0, 1)
+    steps = torch.arange(lengths.max() if total is None else total)  # type: ignore[call-overload]
+    is_real = (steps < lengths[:, None]).view(lengths.size(0), -1, *[1] * (rows.dim() - 2))
+    rows = rows.index_select(1, steps.minimum(lengths.max() - 1))
+    rows = rows.where(is_real.to(rows.device), rows.new_full([], value))
+    return rows if batch_first else rows.transpose(0, 1)
 
 
 def _refuse_empty(sequence: PackedSequence) -> None:
@@ -143,13 +181,18 @@ def pad_packed_sequence(
         if _ours(sequence.data) or _cuda.serves(sequence.data):
             return _pad_packed(sequence, batch_first, padding_value, total_length)
         _refuse_empty(sequence)
+        if torch.jit.is_tracing():  # type: ignore[no-untyped-call]
+            padded, lengths = rnn.pad_packed_sequence(sequence, batch_first, padding_value, total_length)
+            # The exporter's lengths are int32, though it takes them for int64.
+            lengths = lengths.int().long()
+            return _padded_for_onnx(padded, lengths, batch_first, padding_value, total_length), lengths
     return rnn.pad_packed_sequence(sequence, batch_first, padding_value, total_length)
 
 
 def pack_sequence(sequences: list[Tensor], enforce_sorted: bool = True) -> PackedSequence:
     """Pack `[time, ...]` tensors. With `enforce_sorted`, one that is longer than the one before it is an error."""
     if not torch.jit.is_scripting():
-        sequences = list(sequences)
+        sequences = _listed(sequences)
         if _are_ours(sequences):
             return _pack(sequences, enforce_sorted)
     return rnn.pack_sequence(sequences, enforce_sorted)
@@ -170,7 +213,7 @@ def pad_sequence(
 ) -> Tensor:
     """Pad `[time, ...]` tensors to `[longest, batch, ...]`, or with `batch_first` `[batch, longest, ...]`."""
     if not torch.jit.is_scripting():
-        sequences = list(sequences)
+        sequences = _listed(sequences)
         if _are_ours(sequences):
             return _pad(sequences, batch_first, padding_value, padding_side)
     return rnn.pad_sequence(sequences, batch_first, padding_value, padding_side)
@@ -182,6 +225,7 @@ def unpad_sequence(padded_sequences: Tensor, lengths: Tensor, batch_first: bool 
         if _ours(padded_sequences):
             return _unpad(padded_sequences, lengths, batch_first)
         lengths = torch.as_tensor(lengths)
+    lengths = lengths.ceil() if lengths.is_floating_point() else lengths
     # PyTorch's function of this name transposes its argument in place, and cannot be scripted.
     rows = padded_sequences if batch_first else padded_sequences.transpose(0, 1)
     _check_lengths(lengths, rows.size(0), rows.size(1))
