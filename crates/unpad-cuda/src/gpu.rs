@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use cudarc::driver::result;
 use cudarc::driver::sys::CUstreamCaptureStatus;
+use unpad::Result;
 use unpad::ndarray::{Array, ArrayD, AsArray, Dimension};
-use unpad::{Result, memory, refuse};
+use unpad_model::{memory, refuse};
 
 use crate::driver::{Device, Product};
 use crate::kernel::{Address, Grid, Kernel, Launcher, Limits, Shared, THREADS};

@@ -2,7 +2,8 @@
 
 use unpad::half::{bf16, f16};
 use unpad::ndarray::{CowArray, Dimension};
-use unpad::{Cell, Layout, Real, Result, Stack, memory, refuse};
+use unpad::{Cell, Layout, Real, Result, Stack};
+use unpad_model::{memory, refuse};
 
 use crate::sweep::cell::Formulas;
 use crate::sweep::{Direction, Run, Sweep, address, element};

@@ -1,7 +1,9 @@
 //! A layout's schedule, as tables on the device.
 
 use unpad::ndarray::Array1;
-use unpad::{Form, Layout, Result, memory, refuse};
+use unpad::{Form, Layout, Result};
+use unpad_model::layout::Placement;
+use unpad_model::{memory, refuse};
 
 use crate::kernel::{Address, shared_struct};
 use crate::{Gpu, Tensor};

@@ -1,6 +1,7 @@
 //! Android's bidirectional sequence RNN, as a front on the time loop.
 
-use unpad::{Activation, Cell, Layout, Result, refuse};
+use unpad::{Activation, Cell, Layout, Result};
+use unpad_model::refuse;
 
 use crate::sweep::cell::Formulas;
 use crate::sweep::{Direction, Run, Sweep, address, element};

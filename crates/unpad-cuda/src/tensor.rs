@@ -3,8 +3,9 @@
 use std::any::Any;
 use std::fmt;
 
+use unpad::Result;
 use unpad::half::{bf16, f16};
-use unpad::{Result, refuse};
+use unpad_model::refuse;
 
 use crate::kernel::Address;
 

@@ -4,59 +4,17 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use crate::Real;
 use crate::simd::Vector;
+use crate::{Activation, Real};
 
-/// A function applied to each element of a gate. NaN passes through every one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's formula defines its fields")]
-pub enum Activation {
-    /// `1 / (1 + exp(-x))`
-    Sigmoid,
-    /// `tanh(x)`
-    Tanh,
-    /// `max(x, 0)`
-    Relu,
-    /// `x` held within `[min, max]`
-    Clamp { min: f32, max: f32 },
-    /// `alpha * x + beta`
-    Affine { alpha: f32, beta: f32 },
-    /// `alpha * x` below 0, else `x`
-    LeakyRelu { alpha: f32 },
-    /// 0 up to and including `alpha`, else `x`
-    ThresholdedRelu { alpha: f32 },
-    /// `alpha * tanh(beta * x)`
-    ScaledTanh { alpha: f32, beta: f32 },
-    /// `alpha * x + beta` held within `[0, 1]`
-    HardSigmoid { alpha: f32, beta: f32 },
-    /// `alpha * (exp(x) - 1)` below 0, else `x`
-    Elu { alpha: f32 },
-    /// `x / (1 + |x|)`
-    Softsign,
-    /// `ln(1 + exp(x))`
-    Softplus,
+pub(crate) trait Apply: Copy {
+    fn apply<V: Vector>(self, x: V) -> V;
+    fn apply_clipped<V: Vector>(self, x: V, clip: Option<f32>) -> V;
 }
 
-impl Activation {
-    /// `x`, unchanged.
-    pub const IDENTITY: Self = Self::Affine { alpha: 1.0, beta: 0.0 };
-
-    /// The activation that NNAPI and TFLite give this code: 0 none, 1 relu, 2 relu1, 3 relu6, 4 tanh, 6 sigmoid.
-    pub fn from_nnapi(code: i64) -> Option<Self> {
-        match code {
-            0 => Some(Self::IDENTITY),
-            1 => Some(Self::Relu),
-            2 => Some(Self::Clamp { min: -1.0, max: 1.0 }),
-            3 => Some(Self::Clamp { min: 0.0, max: 6.0 }),
-            4 => Some(Self::Tanh),
-            6 => Some(Self::Sigmoid),
-            _ => None,
-        }
-    }
-
+impl Apply for Activation {
     #[inline(always)]
-    pub(crate) fn apply<V: Vector>(self, x: V) -> V {
+    fn apply<V: Vector>(self, x: V) -> V {
         let (zero, one) = (V::zero(), V::one());
         match self {
             Self::Sigmoid => sigmoid(x),
@@ -80,12 +38,13 @@ impl Activation {
                 let lanes = x.lanes();
                 V::from_lanes(|lane| V::T::from_f64(softplus(lanes[lane].into_f64())))
             }
+            _ => unreachable!("every activation has a formula"),
         }
     }
 
     /// Applies it to `x` held within `±clip`.
     #[inline(always)]
-    pub(crate) fn apply_clipped<V: Vector>(self, x: V, clip: Option<f32>) -> V {
+    fn apply_clipped<V: Vector>(self, x: V, clip: Option<f32>) -> V {
         self.apply(if let Some(clip) = clip { within(x, clip.into()) } else { x })
     }
 }

@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::Stop;
 use crate::spawn::spawn;
+use crate::{Plain, Stop};
 
 /// Bytes in a cache line, which is also the width of a panel and of the kernels' vector.
 pub(crate) const LINE: usize = 64;
@@ -25,21 +25,6 @@ const STALE_AFTER: u64 = 256;
 /// While the store holds more than this, a thread frees the blocks that go unused for a whole `SWEEP_EVERY`.
 const SWEEP_ABOVE: usize = 16 << 20;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-/// A number for which every bit pattern is a value.
-pub trait Plain: sealed::Sealed + Copy + Send + Sync + 'static {}
-
-macro_rules! plain {
-    ($($number:ty),*) => {$(
-        impl sealed::Sealed for $number {}
-        impl Plain for $number {}
-    )*};
-}
-plain!(u8, i8, u16, i32, usize, f32, f64, half::f16, half::bf16);
 
 /// One allocation, all of it initialised.
 #[derive(Debug)]

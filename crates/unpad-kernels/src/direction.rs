@@ -47,7 +47,7 @@ impl<'a, T: Real> Direction<'a, T> {
     /// Leaves the matrices where they are. A call packs those that it reads more than once.
     pub fn borrowed(source: Source<'a, T>) -> Result<Self, Stop> {
         let Source { cell, reverse, .. } = source;
-        let (gates, wiring) = (cell.gates(), cell.wiring());
+        let (gates, wiring) = (cell.gates(), crate::cell::wiring(&cell));
         let (hidden, width) = (source.weight_hh.nrows() / gates, source.weight_hh.ncols());
         let projects = |weight_hr: ArrayView2<T>| matches!(cell, Cell::Lstm(_)) && weight_hr.ncols() == hidden;
         assert!(hidden > 0 && width > 0 && source.weight_hr.map_or(width == hidden, projects));
@@ -147,6 +147,9 @@ impl<'a, T: Real> Direction<'a, T> {
     }
 
     pub(crate) fn peepholes(&self) -> Option<*const T> {
-        self.vectors.get(self.cell.wiring().slots * self.pitch()..).filter(|rest| !rest.is_empty()).map(<[T]>::as_ptr)
+        self.vectors
+            .get(crate::cell::wiring(&self.cell).slots * self.pitch()..)
+            .filter(|rest| !rest.is_empty())
+            .map(<[T]>::as_ptr)
     }
 }

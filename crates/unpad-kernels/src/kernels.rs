@@ -1,12 +1,13 @@
 //! The table of leaf kernels for one instruction set and number type. Nothing above it is generic over either vector.
 
+use std::any::Any;
 use std::ops::Range;
 
 use crate::cell::{self, BackwardStep, Stage, Step};
 use crate::product::{self, Product, Unpacked};
 use crate::rows::{self, Rows};
-use crate::simd::Vector;
-use crate::{Cell, Real};
+use crate::simd::{self, Vector};
+use crate::{Cell, Level, Real};
 
 type Add<T> = unsafe fn(Rows<T>, Rows<T>, Option<Rows<T>>, usize, Range<usize>);
 type Pack<T> = unsafe fn(&Unpacked<T>, Range<usize>, Range<usize>, Rows<T>);
@@ -38,6 +39,12 @@ impl<T: Real> Kernels<T> {
 
     /// Those of this process's level. `unpad` has refused a bad `UNPAD_SIMD` before it gets here.
     pub(crate) fn current() -> &'static Self {
-        T::kernels(crate::level().unwrap_or(crate::Level::Portable))
+        Self::at(crate::level().unwrap_or(Level::Portable))
+    }
+
+    /// Those of `level`, or the portable ones if this CPU lacks it.
+    pub(crate) fn at(level: Level) -> &'static Self {
+        let kernels: &dyn Any = if size_of::<T>() == 4 { simd::kernels_f32(level) } else { simd::kernels_f64(level) };
+        kernels.downcast_ref().expect("a real is f32 or f64")
     }
 }

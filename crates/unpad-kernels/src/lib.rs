@@ -12,25 +12,21 @@ mod kernels;
 mod matrix;
 mod placed;
 mod product;
-mod real;
 mod rows;
-mod schedule;
 mod simd;
 mod spawn;
 mod sweep;
 pub mod team;
 
-pub use activation::Activation;
-pub use buffer::{Buffer, Plain};
-pub use cell::{Cell, Gru, Lstm, Simple};
+pub use buffer::Buffer;
+pub use cell::Wired;
 pub use direction::{Direction, Source};
 pub use integer::{Grid, MAX_INTEGER_DEPTH};
-pub use matrix::Precision;
 pub use placed::{Placed, PlacedMut, View, ViewMut, zip_rows};
-pub use real::Real;
-pub use schedule::{Place, Schedule};
 pub use simd::{Level, level, prefetch_row};
 pub use sweep::{Backward, Forward, Input, Plan, Tape, backward, forward};
+use unpad_model::layout::{Place, Schedule};
+use unpad_model::{Activation, Cell, Error, ErrorKind, Plain, Precision, Real};
 
 /// Why a call ended before its work was done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +37,17 @@ pub enum Stop {
     Cancelled,
 }
 
+impl From<Stop> for Error {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::OutOfMemory(bytes) => unpad_model::memory::out_of_memory(bytes),
+            Stop::Cancelled => Self::new(ErrorKind::Cancelled, "the call was interrupted."),
+        }
+    }
+}
+
 /// Empties `vector` and makes room for `len` elements, without aborting if there is none.
-pub fn make_room<T>(vector: &mut Vec<T>, len: usize) -> Result<(), Stop> {
+fn make_room<T>(vector: &mut Vec<T>, len: usize) -> Result<(), Stop> {
     vector.clear();
     vector.try_reserve(len).map_err(|_| Stop::OutOfMemory(len.saturating_mul(size_of::<T>())))
 }

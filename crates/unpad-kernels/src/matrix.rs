@@ -11,34 +11,7 @@ use crate::integer::{Grid, Integers};
 use crate::kernels::Kernels;
 use crate::product::{Right, Stored, Unpacked, lanes};
 use crate::rows::Rows;
-use crate::{Buffer, Real, Stop};
-
-/// How prepared weights are kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Precision {
-    /// In the type of the arithmetic.
-    #[default]
-    Full,
-    /// Rounded to `f16`. The arithmetic stays `f32`.
-    F16,
-    /// Rounded to `bf16`. The arithmetic stays `f32`.
-    Bf16,
-    /// Rounded to 8 bits with a scale for each row, unless the file had its own. Products are in integers, with each
-    /// token's input and state rounded to 8 bits by a scale of its own.
-    Int8,
-}
-
-impl Precision {
-    /// Every precision.
-    #[doc(hidden)]
-    pub const ALL: [Self; 4] = [Self::Full, Self::F16, Self::Bf16, Self::Int8];
-
-    /// Its name in Python and in saved files.
-    pub fn name(self) -> &'static str {
-        ["full", "f16", "bf16", "int8"][self as usize]
-    }
-}
+use crate::{Buffer, Precision, Real, Stop};
 
 enum Values<'a, T> {
     /// `[gates * units, depth]`
@@ -89,9 +62,13 @@ impl<'a, T: Real> Matrix<'a, T> {
             Precision::F16 => Values::F16(self.narrowed(pack)?),
             Precision::Bf16 => Values::Bf16(self.narrowed(pack)?),
             Precision::Int8 => {
-                let values = T::as_f32(plain).expect("only f32 has narrower panels");
+                let values = bytemuck::try_cast_slice(plain)
+                    .ok()
+                    .filter(|_| size_of::<T>() == 4)
+                    .expect("only f32 has narrower panels");
                 Values::Int8(Integers::new(values, [self.gates, self.units, self.depth], grid)?)
             }
+            _ => unreachable!("every precision has a form"),
         };
         Ok(Matrix { gates: self.gates, units: self.units, depth: self.depth, values })
     }
@@ -104,7 +81,12 @@ impl<'a, T: Real> Matrix<'a, T> {
         let (mut panels, mut panel) = (Buffer::<H>::zeroed(self.lines() * stride)?, Buffer::zeroed(stride)?);
         for (line, narrow) in panels.chunks_mut(stride).enumerate() {
             pack(line..line + 1, &mut panel);
-            narrow.convert_from_f32_slice(T::as_f32(&panel).expect("only f32 has narrower panels"));
+            narrow.convert_from_f32_slice(
+                bytemuck::try_cast_slice(&panel)
+                    .ok()
+                    .filter(|_| size_of::<T>() == 4)
+                    .expect("only f32 has narrower panels"),
+            );
         }
         Ok(panels)
     }

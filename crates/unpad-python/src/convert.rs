@@ -147,7 +147,8 @@ pub fn batch<'a, E: numpy::Element>(
 
 /// A copy of a state from Python.
 pub fn state_from<T: numpy::Element + Copy>((h, c): &StateArrays) -> PyResult<State<T>> {
-    let copy = |name, array| unpad::memory::mapped(ranked(name, read::<T>(array)?.as_array())?, |value| value).raise();
+    let copy =
+        |name, array| unpad_model::memory::mapped(ranked(name, read::<T>(array)?.as_array())?, |value| value).raise();
     Ok(State { h: copy("the state's h", h)?, c: c.as_ref().map(|c| copy("the state's c", c)).transpose()? })
 }
 

@@ -17,7 +17,8 @@ fn clean<'py, E: numpy::Element, D: Dimension>(object: &Bound<'py, PyAny>) -> Op
 }
 
 fn clean_state(state: &Bound<PyAny>) -> Option<State<f32>> {
-    let copy = |part: &Bound<PyAny>| unpad::memory::mapped(clean::<f32, Ix3>(part)?.as_array(), |value| value).ok();
+    let copy =
+        |part: &Bound<PyAny>| unpad_model::memory::mapped(clean::<f32, Ix3>(part)?.as_array(), |value| value).ok();
     match state.cast_exact::<PyTuple>() {
         Ok(pair) if pair.len() == 2 => {
             Some(State { h: copy(&pair.get_item(0).ok()?)?, c: Some(copy(&pair.get_item(1).ok()?)?) })

@@ -3,7 +3,7 @@
 use numpy::PyArray1;
 use numpy::ndarray::ArrayViewMut1;
 use pyo3::prelude::*;
-use unpad::memory::Buffer;
+use unpad_kernels::Buffer;
 
 use crate::convert::Raise;
 

@@ -27,7 +27,7 @@ macro_rules! by_word {
 }
 
 fn counts<'py>(py: Python<'py>, counts: &[usize]) -> PyResult<Counts<'py>> {
-    Ok(PyArray1::from_vec(py, unpad::memory::collect(counts.iter().map(|&count| count as i64)).raise()?))
+    Ok(PyArray1::from_vec(py, unpad_model::memory::collect(counts.iter().map(|&count| count as i64)).raise()?))
 }
 
 /// The same lengths, padded, and those lengths.

@@ -109,8 +109,9 @@ impl Rnn {
     }
 
     fn with_precision(&self, py: Python, precision: &str) -> PyResult<Self> {
-        let Some(precision) = Precision::ALL.into_iter().find(|known| known.name() == precision) else {
-            let names = Precision::ALL.map(Precision::name);
+        let Some(precision) = unpad_model::precision::PRECISIONS.into_iter().find(|known| known.name() == precision)
+        else {
+            let names = unpad_model::precision::PRECISIONS.map(Precision::name);
             return Err(PyValueError::new_err(format!("precision is {precision:?}, but must be one of {names:?}.")));
         };
         if let (Typed::F64(rnn), Precision::Full) = (&self.own, precision) {

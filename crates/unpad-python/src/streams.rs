@@ -52,7 +52,7 @@ impl Streams {
         reset: Option<PyReadonlyArrayDyn<bool>>,
         output: AnyArray,
     ) -> PyResult<()> {
-        let ids = unpad::memory::collect(ids.as_slice()?.iter().map(|&id| StreamId(id as u64))).raise()?;
+        let ids = unpad_model::memory::collect(ids.as_slice()?.iter().map(|&id| StreamId(id as u64))).raise()?;
         by_float!(x, E => {
             let streams = self.0.get_mut::<unpad::Streams<<E as Element>::Compute>>();
             let streams = streams.ok_or_else(|| PyTypeError::new_err("the input does not have the streams' type."))?;

@@ -3,7 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use ndarray::{ArrayView3, ArrayViewMut3};
-use unpad_kernels::{Plain, Real};
+use unpad_model::{Plain, Real};
 
 /// A type that layers take and return: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
 pub trait Element: Plain + Default + std::fmt::Debug {

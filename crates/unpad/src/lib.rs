@@ -27,36 +27,32 @@
 
 mod element;
 mod engine;
-mod error;
 mod formats;
-mod layout;
 #[cfg(doctest)]
 mod manual;
-#[doc(hidden)]
-pub mod memory;
 mod operators;
 mod stack;
-mod state_dict;
 mod threads;
-mod weights;
 
 pub use element::Element;
 pub use engine::{
     Batch, EmbeddedRnn, Gradients, Output, Rnn, SequenceRnn, SequenceRnnOutput, SequenceRnnWeights, State, StreamId,
     Streams, Tape, simd_level,
 };
-pub use error::{Error, ErrorKind, Result};
 pub use formats::{Attribute, LayerInfo, OnnxArrays, Stored, list_layers};
-pub use layout::{Form, Integer, Layout};
 pub use operators::{
-    EmbeddingOptions, Lookup, Padding, Reversal, Table, embedding, embedding_into, pack_padded_sequence, pack_sequence,
-    pad_packed_sequence, pad_sequence, rearrange, rearrange_into, rearranged_shape, reverse_sequence,
-    reverse_sequence_into, unpack_sequence, unpad_sequence,
+    Padding, Table, embedding, embedding_into, pack_padded_sequence, pack_sequence, pad_packed_sequence, pad_sequence,
+    rearrange, rearrange_into, rearranged_shape, reverse_sequence, reverse_sequence_into, unpack_sequence,
+    unpad_sequence,
 };
 pub use stack::Stack;
 pub use threads::{num_threads, set_num_threads, with_interrupt, with_num_threads};
+pub use unpad_kernels::Plan;
 #[doc(hidden)]
 pub use unpad_kernels::team::OpenMp;
-pub use unpad_kernels::{Activation, Cell, Gru, Lstm, Plan, Precision, Real, Simple};
-pub use weights::Weights;
+pub use unpad_model::{
+    Activation, Cell, EmbeddingOptions, Error, ErrorKind, Form, Gru, Integer, Layout, Lstm, Precision, Real, Result,
+    Simple, Weights,
+};
+use unpad_model::{error, memory, state_dict, weights};
 pub use {half, ndarray};

@@ -1,8 +1,9 @@
 //! Layers of weights that are known to fit each other.
 
-use crate::error::refuse;
-use crate::state_dict::key;
-use crate::{Cell, Real, Result, Weights};
+use ndarray::{CowArray, IxDyn};
+use unpad_model::layers::Layers;
+
+use crate::{Activation, Real, Result, Weights};
 
 /// The weights of a stack of recurrent layers, checked but not packed.
 ///
@@ -10,91 +11,66 @@ use crate::{Cell, Real, Result, Weights};
 /// and the same sizes. A layer's input is the outputs of the directions below it, side by side.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stack<'a, T> {
-    /// `[layers * directions]`, all row-major.
-    weights: Vec<Weights<'a, T>>,
-    directions: usize,
-    /// Its file starts it from a state other than zero, so a call without a state would be wrong.
-    pub(crate) needs_state: bool,
+    pub(crate) layers: Layers<'a, T>,
 }
 
 impl<'a, T: Real> Stack<'a, T> {
     /// `weights` is `[layers * directions]`: layer 0 forward, layer 0 reverse if bidirectional, layer 1 forward, ...
     pub fn new(weights: Vec<Weights<'a, T>>) -> Result<Self> {
-        Self::named(weights, &key)
+        Ok(Self { layers: Layers::new(weights)? })
     }
 
-    /// `key` gives the user's name for a field, from its layer and whether its direction is the second.
-    pub(crate) fn named(weights: Vec<Weights<'a, T>>, key: &dyn Fn(&str, usize, bool) -> String) -> Result<Self> {
-        let Some(first) = weights.first() else { refuse!(Weights, "a stack needs at least one layer.") };
-        let directions = 1 + usize::from(!first.reverse && weights.get(1).is_some_and(|second| second.reverse));
-        if !weights.len().is_multiple_of(directions) {
-            refuse!(Weights, "layer {} has no reverse direction, but layer 0 has.", weights.len() / 2);
-        }
-        for (index, direction) in weights.iter().enumerate() {
-            let (layer, side) = (index / directions, index % directions);
-            if direction.reverse != weights[side].reverse {
-                refuse!(Weights, "layer {layer} does not have the directions of layer 0.");
-            }
-            if direction.cell.gates() != first.cell.gates() {
-                refuse!(Weights, "layer {layer} has a cell of another kind than the first: {:?}.", direction.cell);
-            }
-            let inputs = if layer == 0 { first.inputs() } else { directions * first.width() };
-            direction.check(inputs, first.hidden(), first.width(), &|field| key(field, layer, side == 1))?;
-        }
-        let weights = weights.into_iter().map(Weights::into_row_major).collect::<Result<_>>()?;
-        Ok(Self { weights, directions, needs_state: false })
+    /// Reads PyTorch's keys (`weight_ih_l0`, `bias_hh_l1_reverse`, a cell's `weight_ih`, ...) under `prefix`,
+    /// whose final dot is optional. Other entries are passed over, so `weights` may be a whole model's.
+    /// What stands before the prefix, such as `module.`, may be left out as long as only one stack then matches.
+    ///
+    /// The cell, sizes, layers and directions follow from the arrays. They do not say which activation a
+    /// one-gate cell has, so that cell needs `nonlinearity`, and the others refuse it.
+    pub fn from_state_dict<K: AsRef<str>, A: Into<CowArray<'a, T, IxDyn>>>(
+        weights: impl IntoIterator<Item = (K, A)>,
+        prefix: &str,
+        nonlinearity: Option<Activation>,
+    ) -> Result<Self> {
+        Ok(Self { layers: Layers::from_state_dict(weights, prefix, nonlinearity)? })
     }
 
     /// An owned copy in the type `U`.
     pub fn cast<U: Real>(&self) -> Result<Stack<'static, U>> {
-        Ok(Stack {
-            weights: self.weights.iter().map(Weights::cast).collect::<Result<_>>()?,
-            directions: self.directions,
-            needs_state: self.needs_state,
-        })
+        Ok(Stack { layers: self.layers.cast()? })
     }
 
     /// `[layers * directions]`, in the order of [`Stack::new`].
     pub fn weights(&self) -> &[Weights<'a, T>] {
-        &self.weights
-    }
-
-    /// For changing values only: shapes and strides must stay.
-    pub(crate) fn weights_mut(&mut self) -> &mut [Weights<'a, T>] {
-        &mut self.weights
+        self.layers.weights()
     }
 
     /// The number of layers.
     pub fn layers(&self) -> usize {
-        self.weights.len() / self.directions
+        self.layers.layers()
     }
 
     /// 1 or 2.
     pub fn directions(&self) -> usize {
-        self.directions
+        self.layers.directions()
     }
 
     /// The width of an input row.
     pub fn input_size(&self) -> usize {
-        self.weights[0].inputs()
+        self.layers.input_size()
     }
 
     /// The units of each direction, which is the width of an LSTM's `c`.
     pub fn hidden_size(&self) -> usize {
-        self.weights[0].hidden()
+        self.layers.hidden_size()
     }
 
     /// The width of `h`: the hidden size, unless it is projected.
     pub fn state_size(&self) -> usize {
-        self.weights[0].width()
+        self.layers.state_size()
     }
 
     /// The width of an output row: `directions * state_size`.
     pub fn output_size(&self) -> usize {
-        self.directions * self.state_size()
-    }
-
-    pub(crate) fn is_lstm(&self) -> bool {
-        matches!(self.weights[0].cell, Cell::Lstm(_))
+        self.layers.output_size()
     }
 }

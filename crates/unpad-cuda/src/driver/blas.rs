@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasStatus_t, cudaDataType,
 };
-use unpad::{Result, refuse};
+use unpad::Result;
+use unpad_model::refuse;
 
 use super::libraries::Cublas;
 use crate::DType;

@@ -4,7 +4,8 @@ use std::ffi::{CString, c_char};
 use std::ptr::{null, null_mut};
 
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
-use unpad::{Result, refuse};
+use unpad::Result;
+use unpad_model::refuse;
 
 use super::libraries::Nvrtc;
 use crate::kernel::Kernel;

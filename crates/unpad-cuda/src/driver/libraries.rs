@@ -11,7 +11,8 @@ use cudarc::cublas::sys::{
 };
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use libloading::Library;
-use unpad::{Result, refuse};
+use unpad::Result;
+use unpad_model::refuse;
 
 /// The major versions of CUDA that are served, newest first.
 pub(crate) const MAJORS: [u32; 2] = [13, 12];

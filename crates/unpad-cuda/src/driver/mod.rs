@@ -13,7 +13,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{DriverError, result};
-use unpad::{Error, ErrorKind, Result, refuse};
+use unpad::{Error, ErrorKind, Result};
+use unpad_model::refuse;
 
 use self::blas::Blas;
 pub(crate) use self::blas::{Product, WORKSPACE_BYTES};

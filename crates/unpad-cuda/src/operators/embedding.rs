@@ -1,7 +1,9 @@
 //! Looks rows up in a table, after rescaling those whose norm is too large.
 
 use unpad::ndarray::aview1;
-use unpad::{EmbeddingOptions, Lookup, Result, refuse};
+use unpad::{EmbeddingOptions, Result};
+use unpad_model::operators::Lookup;
+use unpad_model::refuse;
 
 use crate::kernel::{Address, Kernel, Shared, shared_struct};
 use crate::tensor::widest_word;

@@ -1,6 +1,8 @@
 //! Packing and unpacking.
 
-use unpad::{Form, Layout, Padding, Result, rearranged_shape, refuse};
+use unpad::{Form, Layout, Padding, Result, rearranged_shape};
+use unpad_model::layout::Placement;
+use unpad_model::refuse;
 
 use crate::kernel::{Address, Kernel, Shared, shared_struct};
 use crate::rows::{Batch, Rows, Tables};

@@ -1,7 +1,9 @@
 //! Reverses each sequence of a padded batch within its own length.
 
 use unpad::ndarray::aview1;
-use unpad::{Integer, Result, Reversal, memory};
+use unpad::{Integer, Result};
+use unpad_model::memory;
+use unpad_model::operators::Reversal;
 
 use crate::kernel::{Address, Kernel, Shared, shared_struct};
 use crate::tensor::widest_word;

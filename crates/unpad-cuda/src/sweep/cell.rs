@@ -1,6 +1,7 @@
 //! A cell, as the defines of `cell.cuh`.
 
-use unpad::{Activation, Cell, Result, refuse};
+use unpad::{Activation, Cell, Result};
+use unpad_model::refuse;
 
 use crate::kernel::Kernel;
 

@@ -4,7 +4,9 @@ pub(crate) mod cell;
 pub(crate) mod persistent;
 pub(crate) mod stepwise;
 
-use unpad::{Layout, Padding, Result, refuse};
+use unpad::{Layout, Padding, Result};
+use unpad_model::layout::Placement;
+use unpad_model::refuse;
 
 use self::cell::Formulas;
 use crate::driver::{Product, WORKSPACE_BYTES};

@@ -1,6 +1,7 @@
 //! The general path: a product and a kernel for each step, over the rows that are still live.
 
 use unpad::Result;
+use unpad_model::layout::Placement;
 
 use super::cell::Formulas;
 use super::{Direction, Run, Sweep, element};

@@ -7,6 +7,7 @@ use unpad::half::f16;
 use unpad::ndarray::{Array, array};
 use unpad::{ErrorKind, Layout, Padding};
 use unpad_cuda::{DType, Tensor, Value};
+use unpad_model::layout::Placement;
 
 use crate::emulator::gpu;
 use crate::{all_forms, random, refused};

@@ -3,35 +3,24 @@
 use super::step::{At, each_vector};
 use super::{BackwardStep, Stage, Step, Wire, Wiring};
 use crate::Activation;
+use crate::activation::Apply;
 use crate::simd::Vector;
 
-/// `h' = (1 - gate(z)) * candidate(n) + gate(z) * h`
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gru {
-    /// Applied to r and z.
-    pub gate: Activation,
-    /// Applied to n.
-    pub candidate: Activation,
-    /// Holds each gate's input within `±clip`.
-    pub clip: Option<f32>,
-    /// The recurrent part of n is `r * (h·Rᵀ + bias)`, as in PyTorch, rather than `(r * h)·Rᵀ + bias`.
-    pub linear_before_reset: bool,
-}
-
-impl Default for Gru {
-    fn default() -> Self {
-        Self::STANDARD
-    }
-}
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Gru(pub unpad_model::Gru);
 
 impl Gru {
-    const STANDARD: Self =
-        Self { gate: Activation::Sigmoid, candidate: Activation::Tanh, clip: None, linear_before_reset: true };
+    const STANDARD: Self = Self(unpad_model::Gru {
+        gate: Activation::Sigmoid,
+        candidate: Activation::Tanh,
+        clip: None,
+        linear_before_reset: true,
+    });
 
     pub(super) fn wiring(&self) -> Wiring {
         const RESET_AND_UPDATE: Wire = Wire { gates: 0..2, shift: 0 };
         let (kept, bypass) = ((*self == Self::STANDARD).then_some(4), true);
-        if self.linear_before_reset {
+        if self.0.linear_before_reset {
             Wiring { slots: 4, first: &[RESET_AND_UPDATE, Wire { gates: 2..3, shift: 1 }], second: None, kept, bypass }
         } else {
             Wiring { slots: 3, first: &[RESET_AND_UPDATE], second: Some(2..3), kept, bypass }
@@ -49,7 +38,7 @@ impl Gru {
             if stage == Stage::First {
                 each_vector!(V, step, |at| self.reset(at));
             }
-            if stage == Stage::Second || self.linear_before_reset {
+            if stage == Stage::Second || self.0.linear_before_reset {
                 each_vector!(V, step, |at| self.update(at));
             }
         }
@@ -57,8 +46,8 @@ impl Gru {
 
     #[inline(always)]
     fn reset<V: Vector>(self, at: At<V>) {
-        let r = self.gate.apply_clipped(at.slot(0), self.clip);
-        if self.linear_before_reset {
+        let r = self.0.gate.apply_clipped(at.slot(0), self.0.clip);
+        if self.0.linear_before_reset {
             at.keep([r, at.slot(3)]);
             at.set_slot(2, r.mul_add(at.slot(3), at.slot(2)));
         } else {
@@ -68,8 +57,8 @@ impl Gru {
 
     #[inline(always)]
     fn update<V: Vector>(self, at: At<V>) {
-        let z = self.gate.apply_clipped(at.slot(1), self.clip);
-        let n = self.candidate.apply_clipped(at.slot(2), self.clip);
+        let z = self.0.gate.apply_clipped(at.slot(1), self.0.clip);
+        let n = self.0.candidate.apply_clipped(at.slot(2), self.0.clip);
         at.keep_in(2, z);
         at.keep_in(3, n);
         at.emit(z.mul_add(at.previous() - n, n));

@@ -3,38 +3,21 @@
 use super::step::{At, each_vector};
 use super::{BackwardStep, Step, Wire, Wiring};
 use crate::Activation;
+use crate::activation::Apply;
 use crate::activation::tanh;
 use crate::simd::Vector;
 
-/// `c' = gate(f) * c + gate(i) * candidate(g)` and `h' = gate(o) * output(c')`
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lstm {
-    /// Applied to i, f and o.
-    pub gate: Activation,
-    /// Applied to g.
-    pub candidate: Activation,
-    /// Applied to the new cell state.
-    pub output: Activation,
-    /// Holds each gate's input, but never the cell state, within `±clip`.
-    pub clip: Option<f32>,
-    /// The forget gate is `1 - gate(i)`, and its own weights go unused.
-    pub input_forget: bool,
-}
-
-impl Default for Lstm {
-    fn default() -> Self {
-        Self::STANDARD
-    }
-}
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Lstm(pub unpad_model::Lstm);
 
 impl Lstm {
-    const STANDARD: Self = Self {
+    const STANDARD: Self = Self(unpad_model::Lstm {
         gate: Activation::Sigmoid,
         candidate: Activation::Tanh,
         output: Activation::Tanh,
         clip: None,
         input_forget: false,
-    };
+    });
 
     pub(super) fn wiring(&self) -> Wiring {
         let kept = (*self == Self::STANDARD).then_some(5);
@@ -63,9 +46,9 @@ impl Lstm {
         if let Some([to_i, to_f, _]) = peepholes {
             (i, f) = (to_i.mul_add(before, i), to_f.mul_add(before, f));
         }
-        let i = self.gate.apply_clipped(i, self.clip);
-        let f = if self.input_forget { V::one() - i } else { self.gate.apply_clipped(f, self.clip) };
-        let g = self.candidate.apply_clipped(at.slot(2), self.clip);
+        let i = self.0.gate.apply_clipped(i, self.0.clip);
+        let f = if self.0.input_forget { V::one() - i } else { self.0.gate.apply_clipped(f, self.0.clip) };
+        let g = self.0.candidate.apply_clipped(at.slot(2), self.0.clip);
         at.keep([i, f, g, before]);
         at.set_cell(f.mul_add(before, i * g));
     }
@@ -76,9 +59,9 @@ impl Lstm {
         if let Some([_, _, to_o]) = peepholes {
             o = to_o.mul_add(c, o);
         }
-        let o = self.gate.apply_clipped(o, self.clip);
+        let o = self.0.gate.apply_clipped(o, self.0.clip);
         at.keep_in(4, o);
-        at.emit(o * self.output.apply(c));
+        at.emit(o * self.0.output.apply(c));
     }
 
     pub(super) unsafe fn backward<V: Vector>(step: &BackwardStep<V::T>) {

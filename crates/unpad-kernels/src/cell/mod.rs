@@ -10,25 +10,13 @@ mod step;
 
 use std::ops::Range;
 
-pub use gru::Gru;
-pub use lstm::Lstm;
-pub use simple::Simple;
+use gru::Gru;
+use lstm::Lstm;
+use simple::Simple;
 pub(crate) use step::{BackwardStep, Step};
 
-use crate::Activation;
+use crate::Cell;
 use crate::simd::Vector;
-
-/// What one step computes. Gates are always in PyTorch's order.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Cell {
-    /// One gate.
-    Simple(Simple),
-    /// Four gates: i, f, g, o.
-    Lstm(Lstm),
-    /// Three gates: r, z, n.
-    Gru(Gru),
-}
 
 /// Gates of `weight_hh` that are multiplied in one product.
 pub(crate) struct Wire {
@@ -59,43 +47,24 @@ pub(crate) enum Stage {
     Second,
 }
 
-impl Cell {
-    /// PyTorch's LSTM.
-    pub fn lstm() -> Self {
-        Self::Lstm(Lstm::default())
-    }
-
-    /// PyTorch's GRU.
-    pub fn gru() -> Self {
-        Self::Gru(Gru::default())
-    }
-
-    /// The one-gate cell with this activation.
-    pub fn simple(activation: Activation) -> Self {
-        Self::Simple(Simple { activation, clip: None })
-    }
-
-    /// How many blocks of `hidden` rows its weights have.
-    pub fn gates(&self) -> usize {
-        match self {
-            Self::Simple(_) => 1,
-            Self::Gru(_) => 3,
-            Self::Lstm(_) => 4,
-        }
-    }
-
+/// How the kernels see a cell.
+pub trait Wired {
     /// Whether it has a derivative: PyTorch's cells do.
-    #[doc(hidden)]
-    pub fn is_trainable(&self) -> bool {
-        self.wiring().kept.is_some()
-    }
+    fn is_trainable(&self) -> bool;
+}
 
-    pub(crate) fn wiring(&self) -> Wiring {
-        match self {
-            Self::Simple(cell) => cell.wiring(),
-            Self::Lstm(cell) => cell.wiring(),
-            Self::Gru(cell) => cell.wiring(),
-        }
+impl Wired for Cell {
+    fn is_trainable(&self) -> bool {
+        wiring(self).kept.is_some()
+    }
+}
+
+pub(crate) fn wiring(cell: &Cell) -> Wiring {
+    match *cell {
+        Cell::Lstm(cell) => Lstm(cell).wiring(),
+        Cell::Gru(cell) => Gru(cell).wiring(),
+        Cell::Simple(cell) => Simple(cell).wiring(),
+        _ => unreachable!(),
     }
 }
 
@@ -106,10 +75,11 @@ impl Cell {
 pub(crate) unsafe fn forward<V: Vector>(cell: &Cell, stage: Stage, step: &Step<V::T>) {
     // SAFETY: the caller's promise.
     unsafe {
-        match cell {
-            Cell::Simple(cell) => cell.forward::<V>(step),
-            Cell::Lstm(cell) => cell.forward::<V>(step),
-            Cell::Gru(cell) => cell.forward::<V>(stage, step),
+        match *cell {
+            Cell::Simple(cell) => Simple(cell).forward::<V>(step),
+            Cell::Lstm(cell) => Lstm(cell).forward::<V>(step),
+            Cell::Gru(cell) => Gru(cell).forward::<V>(stage, step),
+            _ => unreachable!(),
         }
     }
 }
@@ -121,10 +91,11 @@ pub(crate) unsafe fn forward<V: Vector>(cell: &Cell, stage: Stage, step: &Step<V
 pub(crate) unsafe fn backward<V: Vector>(cell: &Cell, step: &BackwardStep<V::T>) {
     // SAFETY: the caller's promise.
     unsafe {
-        match cell {
-            Cell::Simple(cell) => cell.backward::<V>(step),
+        match *cell {
+            Cell::Simple(cell) => Simple(cell).backward::<V>(step),
             Cell::Lstm(_) => Lstm::backward::<V>(step),
             Cell::Gru(_) => Gru::backward::<V>(step),
+            _ => unreachable!(),
         }
     }
 }

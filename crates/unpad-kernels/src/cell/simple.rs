@@ -3,20 +3,15 @@
 use super::step::{At, each_vector};
 use super::{BackwardStep, Step, Wire, Wiring};
 use crate::Activation;
+use crate::activation::Apply;
 use crate::simd::Vector;
 
-/// `h' = activation(x·Wᵀ + h·Rᵀ + bias)`
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Simple {
-    /// Applied to the sum.
-    pub activation: Activation,
-    /// Holds the sum within `±clip` first.
-    pub clip: Option<f32>,
-}
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Simple(pub unpad_model::Simple);
 
 impl Simple {
-    const TANH: Self = Self { activation: Activation::Tanh, clip: None };
-    const RELU: Self = Self { activation: Activation::Relu, clip: None };
+    const TANH: Self = Self(unpad_model::Simple { activation: Activation::Tanh, clip: None });
+    const RELU: Self = Self(unpad_model::Simple { activation: Activation::Relu, clip: None });
 
     pub(super) fn wiring(&self) -> Wiring {
         let kept = [Self::TANH, Self::RELU].contains(self).then_some(1);
@@ -36,7 +31,7 @@ impl Simple {
 
     #[inline(always)]
     fn advance<V: Vector>(self, at: At<V>) {
-        let h = self.activation.apply_clipped(at.slot(0), self.clip);
+        let h = self.0.activation.apply_clipped(at.slot(0), self.0.clip);
         at.keep([h]);
         at.emit(h);
     }

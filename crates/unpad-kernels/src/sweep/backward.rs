@@ -113,7 +113,7 @@ struct Sweep<'a, T: 'static> {
 impl<'a, T: Real> Sweep<'a, T> {
     fn new(context: &'a Context<T>, pass: &'a mut Backward<T>) -> Result<Self, Stop> {
         let (schedule, plan, direction) = (context.schedule, &context.plan, pass.direction);
-        let (groups, bypass) = (plan.groups(), direction.cell.wiring().bypass);
+        let (groups, bypass) = (plan.groups(), crate::cell::wiring(&direction.cell).bypass);
         let (inputs, hidden, width) = (direction.input.depth, direction.hidden(), direction.width());
         let rows = direction.cell.gates() * hidden;
         assert_eq!(pass.c.is_some(), matches!(direction.cell, Cell::Lstm(_)));

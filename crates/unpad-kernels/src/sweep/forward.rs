@@ -103,7 +103,7 @@ struct Tokens<T> {
 impl<'a, T: Real> Sweep<'a, T> {
     fn new(context: &'a Context<T>, pass: &'a mut Forward<T>) -> Result<Self, Stop> {
         let (schedule, plan, direction) = (context.schedule, &context.plan, pass.direction);
-        let (groups, wiring) = (plan.groups(), direction.cell.wiring());
+        let (groups, wiring) = (plan.groups(), crate::cell::wiring(&direction.cell));
         assert_eq!(pass.c.is_some(), matches!(direction.cell, Cell::Lstm(_)));
         assert_eq!(pass.aux.is_some(), direction.aux.is_some());
 

@@ -91,7 +91,7 @@ impl Load {
         };
         let both = |of| sum(&per_token, of) + sum(&per_step, of);
         let activations = ACTIVATION_PRODUCTS * direction.folded_width() as f64;
-        let two_stages = direction.projection.is_some() || direction.cell.wiring().second.is_some();
+        let two_stages = direction.projection.is_some() || crate::cell::wiring(&direction.cell).second.is_some();
         Self {
             arithmetic: (both(|matrix| matrix.products()) + activations) / Kernels::<T>::current().peak as f64,
             each_step: sum(&per_step, |matrix| matrix.bytes()),

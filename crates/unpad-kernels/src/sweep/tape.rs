@@ -22,7 +22,7 @@ pub(super) struct TapeRows<T> {
 
 /// The column of the cell's part, and the stride.
 fn shape<T: Real>(direction: &Direction<T>) -> (usize, usize) {
-    let kept = direction.cell.wiring().kept.expect("a trainable cell");
+    let kept = crate::cell::wiring(&direction.cell).kept.expect("a trainable cell");
     assert!(direction.aux.is_none() && direction.peepholes().is_none());
     let state = direction.width().next_multiple_of(lanes::<T>());
     (state, row_stride::<T>(state + kept * direction.pitch()))

@@ -2,6 +2,7 @@
 
 use ndarray::{ArrayView, AsArray, Axis, Dimension, IxDyn};
 use unpad_kernels::{Placed, View};
+use unpad_model::layout::Placement;
 
 use crate::error::refuse;
 use crate::{Layout, Result};

@@ -2,6 +2,7 @@
 
 use ndarray::{Array2, ArrayView, ArrayViewMut, AsArray, Axis, Dimension, Ix2};
 use unpad_kernels::Input;
+use unpad_model::layout::Placement;
 
 use super::batch::scalars;
 use super::staging::Staged;

@@ -2,32 +2,31 @@
 
 use ndarray::{ArrayViewMut, Axis, Dimension};
 use unpad_kernels::{Direction, Forward, Input, Placed, PlacedMut};
+use unpad_model::layout::Placement;
 
 use super::staging::{Source, Staged, Target};
 use super::state::StateMut;
 use crate::{Batch, Element, Layout, Real, Result, Stack, Weights};
 
-impl<T: Real> Weights<'_, T> {
-    fn direction(&self) -> Result<Direction<'_, T>> {
-        Ok(Direction::borrowed(unpad_kernels::Source {
-            cell: self.cell,
-            reverse: self.reverse,
-            weight_ih: self.weight_ih.view(),
-            weight_aux: None,
-            weight_hh: self.weight_hh.view(),
-            weight_hr: self.weight_hr.as_ref().map(|array| array.view()),
-            bias_ih: self.bias_ih.as_ref().map(|array| array.view()),
-            bias_hh: self.bias_hh.as_ref().map(|array| array.view()),
-            peepholes: self.peepholes.as_ref().map(|array| array.view()),
-        })?)
-    }
+fn direction<'w, T: Real>(weights: &'w Weights<T>) -> Result<Direction<'w, T>> {
+    Ok(Direction::borrowed(unpad_kernels::Source {
+        cell: weights.cell,
+        reverse: weights.reverse,
+        weight_ih: weights.weight_ih.view(),
+        weight_aux: None,
+        weight_hh: weights.weight_hh.view(),
+        weight_hr: weights.weight_hr.as_ref().map(|array| array.view()),
+        bias_ih: weights.bias_ih.as_ref().map(|array| array.view()),
+        bias_hh: weights.bias_hh.as_ref().map(|array| array.view()),
+        peepholes: weights.peepholes.as_ref().map(|array| array.view()),
+    })?)
 }
 
 impl<T: Real> Stack<'_, T> {
     /// `[layers * directions]`, borrowing the matrices.
     pub(super) fn borrowed(&self) -> Result<Vec<Direction<'_, T>>> {
         super::simd_level()?;
-        self.weights().iter().map(Weights::direction).collect()
+        self.weights().iter().map(direction).collect()
     }
 }
 

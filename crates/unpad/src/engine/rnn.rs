@@ -6,6 +6,7 @@ use std::sync::Arc;
 use half::f16;
 use ndarray::{Array, ArrayViewMut, CowArray, Dimension, IxDyn};
 use unpad_kernels::{Direction, MAX_INTEGER_DEPTH};
+use unpad_model::layout::Placement;
 
 use super::layers::Run;
 use super::state::StateMut;
@@ -70,7 +71,7 @@ impl<T: Real> Rnn<T> {
         }
         let directions = stack.borrowed()?.into_iter().zip(stack.weights()).map(|(direction, weights)| {
             let grid = |matrix: usize| {
-                let grid = &weights.grids.as_ref()?[matrix];
+                let grid = &crate::weights::grids(weights)?[matrix];
                 grid.scale.as_slice().zip(grid.zero_point.as_slice())
             };
             direction.packed(precision, [grid(0), grid(1)])

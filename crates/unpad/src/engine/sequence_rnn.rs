@@ -4,6 +4,7 @@ use std::fmt;
 
 use ndarray::{Array, Array2, ArrayView, ArrayView1, ArrayView2, ArrayViewMut, Dimension};
 use unpad_kernels::{Direction, Forward, Input};
+use unpad_model::layout::Placement;
 
 use super::layers::{halves, run_layer};
 use super::staging::{Source, Target};

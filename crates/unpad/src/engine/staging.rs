@@ -1,7 +1,9 @@
 //! Gives the kernels rows in the compute type: the caller's own where they will do, else a copy of the live ones.
 
 use ndarray::{ArrayView, ArrayView3, ArrayViewMut, ArrayViewMut3, Axis, Dimension, ShapeBuilder};
-use unpad_kernels::{Buffer, Place, Placed, PlacedMut, Plain, Schedule, team, zip_rows};
+use unpad_kernels::{Buffer, Placed, PlacedMut, team, zip_rows};
+use unpad_model::Plain;
+use unpad_model::layout::{Place, Placement, Schedule};
 
 use crate::{Element, Layout, Result};
 

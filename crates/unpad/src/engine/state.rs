@@ -27,7 +27,7 @@ pub(super) struct StateMut<'a, T> {
 fn shapes<T: Real>(stack: &Stack<T>, batch: usize, batch_first: bool) -> ([usize; 3], Option<[usize; 3]>) {
     let count = stack.weights().len();
     let shape = |width| if batch_first { [batch, count, width] } else { [count, batch, width] };
-    (shape(stack.state_size()), stack.is_lstm().then(|| shape(stack.hidden_size())))
+    (shape(stack.state_size()), stack.layers.is_lstm().then(|| shape(stack.hidden_size())))
 }
 
 impl<T: Real> State<T> {
@@ -43,7 +43,7 @@ impl<T: Real> State<T> {
         batch: usize,
         batch_first: bool,
     ) -> Result<Self> {
-        if given.is_none() && stack.needs_state {
+        if given.is_none() && stack.layers.needs_state {
             refuse!(Argument, "no state is given, but the layer's file has an initial state other than zero. Pass it.");
         }
         let Some(given) = given else { return Self::zeros(stack, batch, batch_first) };

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ndarray::{Array2, ArrayView2, ArrayViewMut, ArrayViewMut2, ArrayViewMut3, Dimension};
 use unpad_kernels::{Buffer, Stop};
+use unpad_model::layout::Placement;
 
 use super::state::StateMut;
 use crate::error::refuse;
@@ -72,7 +73,10 @@ impl<T: Real> Streams<T> {
     /// The lengths of a stream's `h` and `c`.
     fn sizes(&self) -> (usize, usize) {
         let stack = self.rnn.stack();
-        (stack.layers() * stack.state_size(), if stack.is_lstm() { stack.layers() * stack.hidden_size() } else { 0 })
+        (
+            stack.layers() * stack.state_size(),
+            if stack.layers.is_lstm() { stack.layers() * stack.hidden_size() } else { 0 },
+        )
     }
 
     /// A slot's `h` and `c`.

@@ -3,7 +3,8 @@
 use ndarray::{
     Array3, ArrayBase, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Axis, DataMut, Dimension, IxDyn, OwnedRepr,
 };
-use unpad_kernels::{Backward, Direction, Place, Placed, PlacedMut, zip_rows};
+use unpad_kernels::{Backward, Direction, Placed, PlacedMut, Wired, zip_rows};
+use unpad_model::layout::{Place, Placement};
 
 use super::layers::{Recording, Run};
 use super::staging::{Source, Staged, Target, convert_rows};
@@ -63,7 +64,7 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
 
     /// The same arrays, to update. One that is borrowed is copied first.
     pub fn parameters_mut(&mut self) -> impl Iterator<Item = ArrayViewMutD<'_, T>> {
-        let all = self.weights_mut().iter_mut().flat_map(|weights| fields!(weights, as_mut, view_mut));
+        let all = self.layers.weights_mut().iter_mut().flat_map(|weights| fields!(weights, as_mut, view_mut));
         Vec::from_iter(all.map(|(_, _, array)| array)).into_iter()
     }
 
@@ -151,8 +152,10 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
     }
 
     fn structure(&self) -> impl Iterator<Item = (Cell, bool, [usize; 3])> {
-        let projected = |w: &Weights<T>| w.weight_hr.as_ref().map_or(0, |_| w.width());
-        self.weights().iter().map(move |w| (w.cell, w.reverse, [w.inputs(), w.hidden(), projected(w)]))
+        let projected = |w: &Weights<T>| w.weight_hr.as_ref().map_or(0, |_| w.weight_hh.ncols());
+        self.weights()
+            .iter()
+            .map(move |w| (w.cell, w.reverse, [w.weight_ih.ncols(), w.weight_hh.nrows(), projected(w)]))
     }
 
     /// Room for the gradients of all parameters, and of an input of `input_shape` if that is given.

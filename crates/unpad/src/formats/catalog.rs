@@ -5,7 +5,8 @@ use std::fmt;
 use super::Stored;
 use super::source::within;
 use crate::error::refuse;
-use crate::{Activation, Cell, Result, Stack};
+use crate::{Activation, Cell, Result};
+use unpad_model::layers::Layers;
 
 /// A recurrent layer or stack in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ pub(super) fn kind(cell: &Cell) -> &'static str {
 }
 
 impl LayerInfo {
-    pub(super) fn of(name: &str, stack: &Stack<f64>) -> Self {
+    pub(super) fn of(name: &str, stack: &Layers<f64>) -> Self {
         Self {
             name: name.to_owned(),
             cell: kind(&stack.weights()[0].cell),
@@ -143,7 +144,7 @@ fn matching(names: &[String], wanted: &str) -> Vec<usize> {
 }
 
 /// For formats that record the activation: `nonlinearity` may repeat it, but not change it.
-pub(super) fn check_nonlinearity(stack: &Stack<f64>, nonlinearity: Option<Activation>) -> Result<()> {
+pub(super) fn check_nonlinearity(stack: &Layers<f64>, nonlinearity: Option<Activation>) -> Result<()> {
     let Some(given) = nonlinearity else { return Ok(()) };
     for weights in stack.weights() {
         match weights.cell {

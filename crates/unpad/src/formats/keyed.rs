@@ -7,7 +7,8 @@ use super::catalog::{Catalog, LayerInfo};
 use super::number::{Number, Tensor};
 use super::source::within;
 use crate::state_dict::Key;
-use crate::{Activation, Result, Stack};
+use crate::{Activation, Result};
+use unpad_model::layers::Layers;
 
 /// Named arrays, which are read only when asked for.
 pub(super) trait Container {
@@ -45,9 +46,9 @@ impl<C: Container> Keyed<C> {
         self.groups[index].1.iter().map(read).collect()
     }
 
-    fn stack<'t>(&self, index: usize, of: &'t [Tensor], nonlinearity: Option<Activation>) -> Result<Stack<'t, f64>> {
+    fn stack<'t>(&self, index: usize, of: &'t [Tensor], nonlinearity: Option<Activation>) -> Result<Layers<'t, f64>> {
         let (prefix, keys) = &self.groups[index];
-        Stack::from_state_dict(keys.iter().zip(of.iter().map(|tensor| tensor.values.view())), prefix, nonlinearity)
+        Layers::from_state_dict(keys.iter().zip(of.iter().map(|tensor| tensor.values.view())), prefix, nonlinearity)
     }
 }
 

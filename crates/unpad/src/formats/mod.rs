@@ -26,6 +26,7 @@ use self::onnx::Operator;
 pub use self::onnx::{Attribute, OnnxArrays};
 use self::source::{Source, within};
 use crate::{Activation, Precision, Real, Result, Rnn, Stack};
+use unpad_model::layers::Layers;
 
 fn in_file<R>(path: &Path, use_catalog: impl FnOnce(&mut dyn Catalog) -> Result<R>) -> Result<R> {
     let result = Source::open(path).and_then(|source| detect::with_catalog(source, Some(path), use_catalog));
@@ -50,14 +51,14 @@ struct Options {
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Stored {
-    stack: Stack<'static, f64>,
+    stack: Layers<'static, f64>,
     options: Options,
     is_f64: bool,
 }
 
 #[allow(missing_docs, reason = "each is the first half of the method of Rnn with its name")]
 impl Stored {
-    fn new(stack: Stack<'static, f64>, is_f64: bool) -> Self {
+    fn new(stack: Layers<'static, f64>, is_f64: bool) -> Self {
         Self { stack, options: Options::default(), is_f64 }
     }
 
@@ -78,7 +79,7 @@ impl Stored {
     pub fn into_rnn<T: Real>(self) -> Result<Rnn<T>> {
         let (stack, Options { batch_first, precision }) = (self.stack.cast()?, self.options);
         drop(self);
-        Rnn::packed(Arc::new(stack), precision, batch_first)
+        Rnn::packed(Arc::new(Stack { layers: stack }), precision, batch_first)
     }
 }
 
@@ -114,6 +115,9 @@ impl<T: Real> Rnn<T> {
 
     /// The content of the file that [`Rnn::save`] writes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        saved::to_bytes(self.stack(), Options { batch_first: self.is_batch_first(), precision: self.precision() })
+        saved::to_bytes(
+            &self.stack().layers,
+            Options { batch_first: self.is_batch_first(), precision: self.precision() },
+        )
     }
 }

@@ -28,8 +28,9 @@ use super::{Options, Stored, activations};
 use crate::error::refuse;
 use crate::memory::{collect, mapped};
 use crate::state_dict::{VARIANT, key};
-use crate::weights::Grid;
-use crate::{Activation, Cell, Error, ErrorKind, Gru, Lstm, Precision, Real, Result, Simple, Stack, Weights};
+use crate::weights::{self, Grid};
+use crate::{Activation, Cell, Error, ErrorKind, Gru, Lstm, Real, Result, Simple, Weights};
+use unpad_model::layers::Layers;
 
 /// The entry of the metadata that marks a file as ours.
 pub(super) const MARK: &str = "unpad";
@@ -91,7 +92,7 @@ fn encode<T: Real, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Encoded> {
 }
 
 /// The whole file. Equal layers give equal bytes.
-pub(super) fn to_bytes<T: Real>(stack: &Stack<T>, options: Options) -> Result<Vec<u8>> {
+pub(super) fn to_bytes<T: Real>(stack: &Layers<T>, options: Options) -> Result<Vec<u8>> {
     let (mut arrays, mut cells) = (Vec::new(), Vec::new());
     for (index, weights) in stack.weights().iter().enumerate() {
         cells.push(cell_to_json(weights.cell, weights.reverse)?);
@@ -108,10 +109,11 @@ pub(super) fn to_bytes<T: Real>(stack: &Stack<T>, options: Options) -> Result<Ve
                 add(field, array?);
             }
         }
-        if !weights.cell.is_trainable() || weights.peepholes.is_some() {
+        if !weights::is_pytorchs(weights) {
             add(VARIANT, (Dtype::U8, vec![0], Vec::new()));
         }
-        let grids = weights.grids.iter().flatten().filter(|grid| grid.scale.len() == weights.weight_hh.nrows());
+        let grids =
+            weights::grids(weights).into_iter().flatten().filter(|grid| grid.scale.len() == weights.weight_hh.nrows());
         for (grid, [scale, zero_point]) in grids.zip(GRIDS) {
             add(scale, encode(&grid.scale)?);
             let bytes = collect(grid.zero_point.iter().map(|value| value.cast_unsigned()))?;
@@ -180,14 +182,13 @@ impl Unread<'_, '_> {
     fn weights(&mut self, cell: Cell, layer: usize, reverse: bool) -> Result<Weights<'static, f64>> {
         let key = |field| key(field, layer, reverse);
         self.keys.remove(&key(VARIANT));
-        let mut weights = Weights {
-            reverse,
-            bias_ih: self.optional(&key("bias_ih"))?.map(CowArray::from),
-            bias_hh: self.optional(&key("bias_hh"))?.map(CowArray::from),
-            weight_hr: self.optional(&key("weight_hr"))?.map(CowArray::from),
-            peepholes: self.optional(&key("peepholes"))?.map(CowArray::from),
-            ..Weights::new(cell, self.required(&key("weight_ih"))?, self.required(&key("weight_hh"))?)
-        };
+        let mut weights = Weights::new(cell, self.required(&key("weight_ih"))?, self.required(&key("weight_hh"))?);
+        weights.reverse = reverse;
+        weights.bias_ih = self.optional(&key("bias_ih"))?.map(CowArray::from);
+        weights.bias_hh = self.optional(&key("bias_hh"))?.map(CowArray::from);
+        weights.weight_hr = self.optional(&key("weight_hr"))?.map(CowArray::from);
+        weights.peepholes = self.optional(&key("peepholes"))?.map(CowArray::from);
+
         if self.keys.contains(&key(GRIDS[0][0])) {
             let rows = weights.weight_hh.nrows();
             let [input, recurrent] = GRIDS.map(|[scale, zero_point]| {
@@ -200,7 +201,7 @@ impl Unread<'_, '_> {
                 }
                 Ok(grid)
             });
-            weights.grids = Some([input?, recurrent?]);
+            weights::set_grids(&mut weights, [input?, recurrent?]);
         }
         Ok(weights)
     }
@@ -230,7 +231,9 @@ impl Catalog for Saved<'_> {
         let parse = || {
             let cells = json["cells"].as_array()?.iter().map(cell_from_json).collect::<Option<Vec<_>>>()?;
             let (batch_first, needs_state) = (json["batch_first"].as_bool()?, json["needs_state"].as_bool()?);
-            let precision = Precision::ALL.into_iter().find(|precision| json["precision"] == precision.name())?;
+            let precision = unpad_model::precision::PRECISIONS
+                .into_iter()
+                .find(|precision| json["precision"] == precision.name())?;
             (json["version"] == VERSION).then_some((cells, needs_state, Options { batch_first, precision }))
         };
         let Some((cells, needs_state, options)) = parse() else {
@@ -241,7 +244,7 @@ impl Catalog for Saved<'_> {
         let mut unread = Unread { keys: self.0.keys().into_iter().collect(), file: &mut self.0, is_f64: false };
         let weights =
             cells.iter().enumerate().map(|(at, &(cell, reverse))| unread.weights(cell, at / directions, reverse));
-        let mut stack = Stack::new(weights.collect::<Result<_>>()?)?;
+        let mut stack = Layers::new(weights.collect::<Result<_>>()?)?;
         stack.needs_state = needs_state;
         if let Some(stray) = unread.keys.first() {
             refuse!(Format, "it holds {stray}, which is no part of the layer that its metadata describes.");

@@ -1,49 +1,16 @@
 //! Looks rows up in a table, after rescaling those whose norm is too large.
 
-use ndarray::{Array, ArrayView, ArrayView2, ArrayViewD, ArrayViewMut, ArrayViewMut2, Axis, Dimension};
-use unpad_kernels::{Real, make_room, prefetch_row, team};
+use ndarray::{Array, ArrayView, ArrayView2, ArrayViewMut, ArrayViewMut2, Axis, Dimension};
+use unpad_kernels::{prefetch_row, team};
+use unpad_model::operators::Lookup;
 
 use super::norm::norm;
 use super::rows::{for_each_run, gather, output_slice, rows_per_piece};
-use crate::error::refuse;
 use crate::memory::{collect, filled};
-use crate::{Element, Integer, Result};
+use crate::{Element, EmbeddingOptions, Integer, Real, Result};
 
 /// What PyTorch adds to a norm before it divides by it.
 const EPSILON: f64 = 1e-7;
-
-/// The optional arguments of [`embedding`]. The default is a plain lookup.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[must_use]
-pub struct EmbeddingOptions {
-    padding_idx: Option<i64>,
-    max_norm: Option<f64>,
-    norm_type: f64,
-}
-
-impl Default for EmbeddingOptions {
-    fn default() -> Self {
-        Self { padding_idx: None, max_norm: None, norm_type: 2.0 }
-    }
-}
-
-impl EmbeddingOptions {
-    /// The row that stands for padding, counted from the end if negative. It must be in the table.
-    /// As in PyTorch, it is looked up and rescaled like any other row: it only differs in getting no gradient.
-    pub fn padding_idx(self, row: impl Into<Option<i64>>) -> Self {
-        Self { padding_idx: row.into(), ..self }
-    }
-
-    /// Multiplies each row that is looked up, and whose norm `n` exceeds `limit`, by `limit / (n + 1e-7)`.
-    pub fn max_norm(self, limit: impl Into<Option<f64>>) -> Self {
-        Self { max_norm: limit.into(), ..self }
-    }
-
-    /// The `p` of the p-norm, 2 by default. It may be 0, fractional, negative or infinite.
-    pub fn norm_type(self, p: f64) -> Self {
-        Self { norm_type: p, ..self }
-    }
-}
 
 /// An embedding table, `[rows, width]`, of any strides. Both kinds give the same output, bit for bit.
 #[derive(Debug)]
@@ -75,84 +42,27 @@ impl<T> Table<'_, T> {
     }
 }
 
-/// The arguments of a lookup, checked against the table's size. For unpad's own back ends.
-#[doc(hidden)]
-#[derive(Debug)]
-pub struct Lookup {
-    /// A row-major copy of the indices, each a row of the table.
-    pub indices: Vec<usize>,
-    pub options: EmbeddingOptions,
-}
-
-impl Lookup {
-    pub fn new<I: Integer>(input: ArrayViewD<I>, rows: usize, options: EmbeddingOptions) -> Result<Self> {
-        if let Some(row) = options.padding_idx.filter(|&row| !(-(rows as i64)..rows as i64).contains(&row)) {
-            refuse!(Argument, "padding_idx is {row}, but the table has {rows} rows.");
+/// Everything that can fail comes before the first write to the table.
+fn look_up<T: Element>(mut lookup: Lookup, table: Table<T>, output: &mut [T]) -> Result<()> {
+    let Some((limit, p)) = lookup.rescaling().filter(|_| !output.is_empty()) else {
+        take(table.view(), &lookup.indices, output);
+        return Ok(());
+    };
+    let distinct = lookup.distinct()?;
+    match table {
+        Table::Mutable(mut table) => {
+            rescale(table.view_mut(), &distinct, limit, p);
+            take(table.view(), &lookup.indices, output);
         }
-        if let Some(limit) = options.max_norm.filter(|&limit| limit < 0.0 || limit.is_nan()) {
-            refuse!(Argument, "max_norm is {limit}, but must be a number that is at least 0.");
+        Table::Shared(table) => {
+            let mut copy = filled((distinct.len(), table.ncols()), T::default())?;
+            take(table, &distinct, copy.as_slice_mut().expect("row-major"));
+            lookup.indices.iter_mut().for_each(|index| *index = distinct.partition_point(|row| row < index));
+            rescale(copy.view_mut(), &collect(0..distinct.len())?, limit, p);
+            take(copy.view(), &lookup.indices, output);
         }
-        if options.norm_type.is_nan() {
-            refuse!(Argument, "norm_type is NaN, but must be a number.");
-        }
-        let mut indices = Vec::new();
-        make_room(&mut indices, input.len())?;
-        for &index in &input {
-            match TryInto::<usize>::try_into(index) {
-                Ok(row) if row < rows => indices.push(row),
-                _ => {
-                    let position = unravel(indices.len(), input.shape());
-                    refuse!(Index, "input{position:?} is {index}, but the table has {rows} rows, counted from 0.");
-                }
-            }
-        }
-        Ok(Self { indices, options })
     }
-
-    /// `max_norm` and `norm_type`, if rows are to be rescaled.
-    pub fn rescaling(&self) -> Option<(f64, f64)> {
-        self.options.max_norm.map(|limit| (limit, self.options.norm_type))
-    }
-
-    /// Each row that is looked up, once, in increasing order.
-    pub fn distinct(&self) -> Result<Vec<usize>> {
-        let mut rows = collect(self.indices.iter().copied())?;
-        rows.sort_unstable();
-        rows.dedup();
-        Ok(rows)
-    }
-
-    /// Everything that can fail comes before the first write to the table.
-    fn run<T: Element>(mut self, table: Table<T>, output: &mut [T]) -> Result<()> {
-        let Some(limit) = self.options.max_norm.filter(|_| !output.is_empty()) else {
-            take(table.view(), &self.indices, output);
-            return Ok(());
-        };
-        let distinct = self.distinct()?;
-        match table {
-            Table::Mutable(mut table) => {
-                rescale(table.view_mut(), &distinct, limit, self.options.norm_type);
-                take(table.view(), &self.indices, output);
-            }
-            Table::Shared(table) => {
-                let mut copy = filled((distinct.len(), table.ncols()), T::default())?;
-                take(table, &distinct, copy.as_slice_mut().expect("row-major"));
-                self.indices.iter_mut().for_each(|index| *index = distinct.partition_point(|row| row < index));
-                rescale(copy.view_mut(), &collect(0..distinct.len())?, limit, self.options.norm_type);
-                take(copy.view(), &self.indices, output);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The index of the element at this row-major `position`.
-fn unravel(mut position: usize, shape: &[usize]) -> Vec<usize> {
-    let mut index = shape.to_vec();
-    for size in index.iter_mut().rev() {
-        (position, *size) = (position / *size, position % *size);
-    }
-    index
+    Ok(())
 }
 
 /// Copies these `rows` of `table` to `output`, `[rows, width]`.
@@ -214,7 +124,7 @@ pub fn embedding<'a, T: Element, I: Integer, D: Dimension>(
     let (rows, width) = table.view().dim();
     let lookup = Lookup::new(input.view().into_dyn(), rows, options)?;
     let mut output = filled([input.shape(), &[width]].concat(), T::default())?;
-    lookup.run(table, output.as_slice_mut().expect("row-major"))?;
+    look_up(lookup, table, output.as_slice_mut().expect("row-major"))?;
     Ok(output.into_dimensionality().expect("one more axis"))
 }
 
@@ -228,5 +138,5 @@ pub fn embedding_into<'a, T: Element, I: Integer, D: Dimension>(
     let table = table.into();
     let (rows, width) = table.view().dim();
     let output = output_slice(output, &[input.shape(), &[width]].concat())?;
-    Lookup::new(input.into_dyn(), rows, options)?.run(table, output)
+    look_up(Lookup::new(input.into_dyn(), rows, options)?, table, output)
 }

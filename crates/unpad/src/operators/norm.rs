@@ -1,9 +1,8 @@
 //! The p-norm of a row, in `f64`, with the same bits whatever the row's stride.
 
 use ndarray::ArrayView1;
-use unpad_kernels::Real;
 
-use crate::Element;
+use crate::{Element, Real};
 
 /// Independent partial sums, so that the loop vectorises.
 const LANES: usize = 8;

@@ -115,7 +115,7 @@ fn split<T: Copy + Default + Send + Sync, D: Dimension>(
 ) -> Result<Vec<Array<T, D>>> {
     let values = rearrange(batch, layout, &layout.to_form(Form::Ragged)?, Padding::default())?;
     let mut sequences = Vec::new();
-    unpad_kernels::make_room(&mut sequences, layout.batch())?;
+    crate::memory::make_room(&mut sequences, layout.batch())?;
     for rows in layout.offsets()?.windows(2) {
         let sequence = values.slice_axis(Axis(0), Slice::from(rows[0]..rows[1]));
         let elements = collect(sequence.as_slice().expect("whole rows of a row-major array").iter().copied())?;

@@ -1,7 +1,7 @@
 //! Copies the live rows of a batch from one layout to another. All packing and unpacking is this.
 
 use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, Dimension, Ix3};
-use unpad_kernels::Place;
+use unpad_model::layout::{Place, Placement};
 
 use super::rows::{for_each_run, gather, grouped, output_slice};
 use crate::error::refuse;
@@ -120,12 +120,12 @@ fn copy_batch<T: Copy + Send + Sync>(
         Form::TimeFirst => (steps, &|step| (step + 1) * batch),
         Form::BatchFirst => (batch, &|sequence| (sequence + 1) * steps),
         Form::Ragged => (batch, &|sequence| schedule.starts()[sequence] + lengths[sequence]),
-        Form::Packed => (steps, &|step| schedule.step_rows(step).end),
+        _ => (steps, &|step| schedule.step_rows(step).end),
     };
     for_each_run(output, width, lines, end, |line, rows, run| match to.form() {
         Form::TimeFirst => gather(run, source, rows.map(|sequence| find(sequence, line)), value),
         Form::BatchFirst | Form::Ragged => gather(run, source, rows.map(|step| find(line, step)), value),
-        Form::Packed => gather(run, source, schedule.order()[rows].iter().map(|&sequence| find(sequence, line)), value),
+        _ => gather(run, source, schedule.order()[rows].iter().map(|&sequence| find(sequence, line)), value),
     });
     Ok(())
 }

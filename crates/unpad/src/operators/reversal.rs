@@ -3,81 +3,36 @@
 use std::ops::Range;
 
 use ndarray::{Array, ArrayView, ArrayViewD, ArrayViewMut, Axis, Dimension, Ix5};
+use unpad_model::operators::Reversal;
 
 use super::rows::{for_each_run, gather, grouped, output_slice};
-use crate::error::refuse;
-use crate::layout::counts;
 use crate::memory::filled;
 use crate::{Integer, Result};
 
-/// The arguments of a reversal, checked against the input's shape. For unpad's own back ends.
-#[doc(hidden)]
-#[derive(Debug)]
-pub struct Reversal {
-    /// `[batch]`, none beyond the size of `seq_axis`.
-    pub lengths: Vec<usize>,
-    pub seq_axis: usize,
-    pub batch_axis: usize,
-}
+fn reverse<T: Copy + Send + Sync>(reversal: &Reversal, input: ArrayViewD<T>, output: &mut [T]) -> Result<()> {
+    // Any value: `gather` wants a padding, and there is none.
+    let Some(&unused) = input.first() else { return Ok(()) };
+    let (outer, inner) = (reversal.seq_axis.min(reversal.batch_axis), reversal.seq_axis.max(reversal.batch_axis));
+    let input = grouped::<T, Ix5>(input.clone(), &[outer, 1, inner - outer - 1, 1, input.ndim() - inner - 1])?;
+    let (before, outers, between, inners, width) = input.dim();
+    let mirror = |step: usize, length: usize| if step < length { length - 1 - step } else { step };
 
-impl Reversal {
-    pub fn new<I: Integer>(shape: &[usize], seq_lengths: &[I], seq_axis: isize, batch_axis: isize) -> Result<Self> {
-        let rank = shape.len();
-        if rank < 2 {
-            refuse!(Shape, "the input has shape {shape:?}, but needs a sequence axis and a batch axis.");
+    // A line is everything along the inner of the two axes.
+    let write = |line: usize, rows: Range<usize>, run: &mut [T]| {
+        let (plane, index) = (line / between, line / between % outers);
+        let source = input.view().index_axis_move(Axis(0), plane / outers).index_axis_move(Axis(1), line % between);
+        if reversal.seq_axis == outer {
+            let positions = rows.map(|sequence| Some([mirror(index, reversal.lengths[sequence]), sequence]));
+            return gather(run, source, positions, unused);
         }
-        let resolve = |name: &str, axis: isize| -> Result<usize> {
-            match if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) } {
-                Some(axis) if axis < rank => Ok(axis),
-                _ => refuse!(Argument, "{name} is {axis}, but the input has {rank} axes."),
-            }
-        };
-        let (seq_axis, batch_axis) = (resolve("seq_axis", seq_axis)?, resolve("batch_axis", batch_axis)?);
-        if seq_axis == batch_axis {
-            refuse!(Argument, "seq_axis and batch_axis are both axis {seq_axis}, but must differ.");
+        let length = reversal.lengths[index];
+        match source.index_axis_move(Axis(0), index).to_slice() {
+            Some(sequence) if width == 1 => reverse_elements(run, sequence, rows, length),
+            _ => gather(run, source, rows.map(|step| Some([index, mirror(step, length)])), unused),
         }
-        let (steps, batch, count) = (shape[seq_axis], shape[batch_axis], seq_lengths.len());
-        if count != batch {
-            refuse!(
-                Lengths,
-                "seq_lengths has {count} entries, but the input has {batch} sequences (axis {batch_axis})."
-            );
-        }
-        let lengths = counts("seq_lengths", seq_lengths)?;
-        if let Some((index, length)) = lengths.iter().enumerate().find(|&(_, &length)| length > steps) {
-            refuse!(
-                Lengths,
-                "seq_lengths[{index}] is {length}, but the input has {steps} time steps (axis {seq_axis})."
-            );
-        }
-        Ok(Self { lengths, seq_axis, batch_axis })
-    }
-
-    fn run<T: Copy + Send + Sync>(&self, input: ArrayViewD<T>, output: &mut [T]) -> Result<()> {
-        // Any value: `gather` wants a padding, and there is none.
-        let Some(&unused) = input.first() else { return Ok(()) };
-        let (outer, inner) = (self.seq_axis.min(self.batch_axis), self.seq_axis.max(self.batch_axis));
-        let input = grouped::<T, Ix5>(input.clone(), &[outer, 1, inner - outer - 1, 1, input.ndim() - inner - 1])?;
-        let (before, outers, between, inners, width) = input.dim();
-        let mirror = |step: usize, length: usize| if step < length { length - 1 - step } else { step };
-
-        // A line is everything along the inner of the two axes.
-        let write = |line: usize, rows: Range<usize>, run: &mut [T]| {
-            let (plane, index) = (line / between, line / between % outers);
-            let source = input.view().index_axis_move(Axis(0), plane / outers).index_axis_move(Axis(1), line % between);
-            if self.seq_axis == outer {
-                let positions = rows.map(|sequence| Some([mirror(index, self.lengths[sequence]), sequence]));
-                return gather(run, source, positions, unused);
-            }
-            let length = self.lengths[index];
-            match source.index_axis_move(Axis(0), index).to_slice() {
-                Some(sequence) if width == 1 => reverse_elements(run, sequence, rows, length),
-                _ => gather(run, source, rows.map(|step| Some([index, mirror(step, length)])), unused),
-            }
-        };
-        for_each_run(output, width, before * outers * between, |line| (line + 1) * inners, write);
-        Ok(())
-    }
+    };
+    for_each_run(output, width, before * outers * between, |line| (line + 1) * inners, write);
+    Ok(())
 }
 
 /// Writes these `steps` of a reversed `sequence` of single elements, in loops that vectorise.
@@ -108,7 +63,7 @@ pub fn reverse_sequence<T: Copy + Default + Send + Sync, D: Dimension, I: Intege
 ) -> Result<Array<T, D>> {
     let reversal = Reversal::new(input.shape(), seq_lengths, seq_axis, batch_axis)?;
     let mut output = filled(input.raw_dim(), T::default())?;
-    reversal.run(input.into_dyn(), output.as_slice_mut().expect("row-major"))?;
+    reverse(&reversal, input.into_dyn(), output.as_slice_mut().expect("row-major"))?;
     Ok(output)
 }
 
@@ -122,5 +77,5 @@ pub fn reverse_sequence_into<T: Copy + Send + Sync, D: Dimension, I: Integer>(
 ) -> Result<()> {
     let reversal = Reversal::new(input.shape(), seq_lengths, seq_axis, batch_axis)?;
     let output = output_slice(output, input.shape())?;
-    reversal.run(input.into_dyn(), output)
+    reverse(&reversal, input.into_dyn(), output)
 }

@@ -180,7 +180,7 @@ impl Layer {
                         zero_point: mapped(zero_point.view(), |zero_point| (zero_point + of.shift) as i8)?,
                     })
                 });
-            weights.grids = Some([input?, recurrent?]);
+            crate::weights::set_grids(weights, [input?, recurrent?]);
         }
         Ok(directions)
     }

@@ -21,7 +21,8 @@ pub use self::operator::{Attribute, OnnxArrays};
 use super::catalog::{Catalog, LayerInfo, check_nonlinearity, kind};
 use super::source::{Budget, Source, within};
 use super::{Options, Stored};
-use crate::{Activation, Result, Stack};
+use crate::{Activation, Result};
+use unpad_model::layers::Layers;
 
 /// Gives `use_catalog` the stacks of the model in `source`. `path` is where external data is sought.
 pub(super) fn with_catalog<R>(
@@ -112,7 +113,7 @@ impl Catalog for Stacks<'_> {
             needs_state |= has_stored_state(&self.folder.graph.nodes[node], &mut self.folder)?;
             is_f64 |= layer.is_f64;
         }
-        let mut stack = Stack::new(weights)?;
+        let mut stack = Layers::new(weights)?;
         stack.needs_state = needs_state;
         check_nonlinearity(&stack, nonlinearity)?;
         Ok(Stored { stack, options, is_f64 })

@@ -159,13 +159,12 @@ impl Operator {
             let [w, r] = [arrays.w.view(), arrays.r.view()].map(|all| reordered(all.index_axis(Axis(0), side), order));
             let biases = arrays.b.as_ref().map(|b| b.row(side).split_at(Axis(0), rows));
             let (bias_ih, bias_hh) = biases.map(|(ih, hh)| (reordered(ih, order), reordered(hh, order))).unzip();
-            Ok(Weights {
-                reverse,
-                bias_ih: bias_ih.transpose()?.map(Into::into),
-                bias_hh: bias_hh.transpose()?.map(Into::into),
-                peepholes: arrays.p.map(|p| reordered(p.row(side), &[0, 2, 1])).transpose()?.map(Into::into),
-                ..Weights::new(cell, w?, r?)
-            })
+            let mut weights = Weights::new(cell, w?, r?);
+            weights.reverse = reverse;
+            weights.bias_ih = bias_ih.transpose()?.map(Into::into);
+            weights.bias_hh = bias_hh.transpose()?.map(Into::into);
+            weights.peepholes = arrays.p.map(|p| reordered(p.row(side), &[0, 2, 1])).transpose()?.map(Into::into);
+            Ok(weights)
         };
         self.directions.iter().enumerate().map(direction).collect()
     }

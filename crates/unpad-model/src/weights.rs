@@ -4,7 +4,7 @@ use ndarray::{Array1, CowArray, Dimension, Ix1, Ix2};
 
 use crate::error::refuse;
 use crate::memory::{mapped, row_major};
-use crate::{Cell, Real, Result};
+use crate::{Activation, Cell, Real, Result};
 
 /// One direction of one layer, borrowed or owned, with PyTorch's shapes and gate order.
 ///
@@ -32,11 +32,27 @@ pub struct Weights<'a, T> {
     pub(crate) grids: Option<[Grid; 2]>,
 }
 
+/// The grids of `weight_ih` and `weight_hh`, if they come from a quantised file.
+pub fn grids<'w, T>(weights: &'w Weights<T>) -> Option<&'w [Grid; 2]> {
+    weights.grids.as_ref()
+}
+
+/// Whether PyTorch has a layer that computes the same from these weights.
+pub fn is_pytorchs<T>(weights: &Weights<T>) -> bool {
+    let cells = [Cell::lstm(), Cell::gru(), Cell::simple(Activation::Tanh), Cell::simple(Activation::Relu)];
+    cells.contains(&weights.cell) && weights.peepholes.is_none()
+}
+
+/// Records the grids of `weight_ih` and `weight_hh`.
+pub fn set_grids<T>(weights: &mut Weights<T>, grids: [Grid; 2]) {
+    weights.grids = Some(grids);
+}
+
 /// The 8-bit grid that each row of a matrix lies on: a weight is `(integer - zero_point) * scale`, in f32.
 ///
 /// The matrices are public fields and may have been replaced since, so a user of the grid checks that it fits.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Grid {
+pub struct Grid {
     /// `[G * H]`
     pub scale: Array1<f32>,
     /// `[G * H]`
@@ -44,7 +60,7 @@ pub(crate) struct Grid {
 }
 
 /// Refuses the weight called `name` if it is there and has another shape than `expected`.
-pub(crate) fn check_shape(shape: Option<&[usize]>, expected: &[usize], name: impl FnOnce() -> String) -> Result<()> {
+pub fn check_shape(shape: Option<&[usize]>, expected: &[usize], name: impl FnOnce() -> String) -> Result<()> {
     match shape {
         Some(shape) if shape != expected => {
             refuse!(Weights, "{} has shape {shape:?}, but must be {expected:?}.", name())
@@ -112,7 +128,6 @@ impl<'a, T: Real> Weights<'a, T> {
             Cell::Simple(cell) => cell.clip,
             Cell::Lstm(cell) => cell.clip,
             Cell::Gru(cell) => cell.clip,
-            _ => None,
         };
         if let Some(clip) = clip.filter(|clip| clip.is_nan() || *clip <= 0.0) {
             refuse!(Argument, "clip is {clip}, but must be positive.");

@@ -1,12 +1,13 @@
 //! Validated lengths, and where in an array each sequence's rows live.
 
 mod forms;
+mod placement;
+mod schedule;
 
 use std::fmt::Display;
 
-use ndarray::{ArrayBase, Axis, Dimension, Ix2, Ix3, RawData};
-use unpad_kernels::{Place, Schedule};
-
+pub use self::placement::Placement;
+pub use self::schedule::{Place, Schedule};
 use crate::Result;
 use crate::error::refuse;
 use crate::memory::collect;
@@ -43,7 +44,7 @@ pub struct Layout {
 }
 
 /// A copy of `values`, each read once and none negative.
-pub(crate) fn counts<I: Integer>(name: &str, values: &[I]) -> Result<Vec<usize>> {
+pub fn counts<I: Integer>(name: &str, values: &[I]) -> Result<Vec<usize>> {
     let mut counts = collect(values.iter().map(|_| 0))?;
     for (index, (count, &value)) in counts.iter_mut().zip(values).enumerate() {
         let Ok(checked) = value.try_into() else {
@@ -131,13 +132,6 @@ impl Layout {
         Self::new(Form::Ragged, None, counts("lengths", lengths)?.into_iter())
     }
 
-    /// Becomes [`Layout::concatenated`] of `lengths`, in the memory that it has.
-    pub(crate) fn refill_concatenated(&mut self, lengths: &[usize]) -> Result<()> {
-        self.schedule.refill(lengths.iter().copied())?;
-        (self.form, self.steps) = (Form::Ragged, self.schedule.steps());
-        Ok(())
-    }
-
     /// For a packed array of shape `[rows, ..]`, as PyTorch describes one.
     ///
     /// `batch_sizes` is `[steps]`: the rows of each step. `sorted_indices` is `[batch]`: the caller's index of
@@ -202,58 +196,6 @@ impl Layout {
     /// `[batch]`, in the caller's order.
     pub fn lengths(&self) -> &[usize] {
         self.schedule.lengths()
-    }
-
-    /// The order in which the sequences run, for unpad's own back ends.
-    #[doc(hidden)]
-    pub fn schedule(&self) -> &Schedule {
-        &self.schedule
-    }
-
-    pub(crate) fn place(&self) -> Place {
-        match self.form {
-            Form::TimeFirst | Form::BatchFirst => Place::Padded,
-            Form::Ragged => Place::Ragged,
-            Form::Packed => Place::Packed,
-        }
-    }
-
-    /// The sizes of the one or two axes that come before a row's own.
-    #[doc(hidden)]
-    pub fn leading_axes(&self) -> impl Iterator<Item = usize> + Clone {
-        let (first, second) = match self.form {
-            Form::TimeFirst => (self.steps, Some(self.batch())),
-            Form::BatchFirst => (self.batch(), Some(self.steps)),
-            Form::Ragged | Form::Packed => (self.tokens(), None),
-        };
-        std::iter::once(first).chain(second)
-    }
-
-    /// Checks that the array called `name` holds this batch in rows of `width`, and gives it the axes of [`Place`].
-    pub(crate) fn rows<S: RawData, D: Dimension>(
-        &self,
-        name: &str,
-        array: ArrayBase<S, D>,
-        width: usize,
-    ) -> Result<ArrayBase<S, Ix3>> {
-        let expected = self.leading_axes().chain([width]);
-        if !expected.clone().eq(array.shape().iter().copied()) {
-            let axes = match self.form {
-                Form::TimeFirst => "time, batch",
-                Form::BatchFirst => "batch, time",
-                Form::Ragged | Form::Packed => "tokens",
-            };
-            let (shape, expected) = (array.shape(), Vec::from_iter(expected));
-            refuse!(Shape, "{name} has shape {shape:?}, but must be {expected:?} ({axes}, features).");
-        }
-        if self.place() != Place::Padded {
-            return Ok(array.into_dimensionality::<Ix2>().expect("checked above").insert_axis(Axis(1)));
-        }
-        let mut array = array.into_dimensionality::<Ix3>().expect("checked above");
-        if self.form == Form::BatchFirst {
-            array.swap_axes(0, 1);
-        }
-        Ok(array)
     }
 }
 

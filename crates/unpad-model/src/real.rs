@@ -1,9 +1,21 @@
-//! The number types that the engine computes in.
+//! The number types.
 
 use std::fmt::{Debug, Display};
 
-use crate::kernels::Kernels;
-use crate::{Level, Plain, simd};
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// One of unpad's own number types. No other crate can add one, and so none can implement a trait that needs it.
+pub trait Plain: sealed::Sealed + bytemuck::Pod + Send + Sync {}
+
+macro_rules! plain {
+    ($($number:ty),*) => {$(
+        impl sealed::Sealed for $number {}
+        impl Plain for $number {}
+    )*};
+}
+plain!(u8, i8, u16, i32, usize, f32, f64, half::f16, half::bf16);
 
 /// A type that the engine computes in: `f32` or `f64`.
 pub trait Real: num_traits::Float + Plain + Default + Debug + Display + std::ops::AddAssign {
@@ -11,12 +23,6 @@ pub trait Real: num_traits::Float + Plain + Default + Debug + Display + std::ops
     fn from_f64(value: f64) -> Self;
     /// The same value, widened.
     fn into_f64(self) -> f64;
-    #[doc(hidden)]
-    fn kernels(level: Level) -> &'static Kernels<Self>;
-    #[doc(hidden)]
-    fn as_f32(_values: &[Self]) -> Option<&[f32]> {
-        None
-    }
 }
 
 impl Real for f32 {
@@ -28,12 +34,6 @@ impl Real for f32 {
     fn into_f64(self) -> f64 {
         self.into()
     }
-    fn kernels(level: Level) -> &'static Kernels<Self> {
-        simd::kernels_f32(level)
-    }
-    fn as_f32(values: &[Self]) -> Option<&[f32]> {
-        Some(values)
-    }
 }
 
 impl Real for f64 {
@@ -44,8 +44,5 @@ impl Real for f64 {
     #[inline(always)]
     fn into_f64(self) -> f64 {
         self
-    }
-    fn kernels(level: Level) -> &'static Kernels<Self> {
-        simd::kernels_f64(level)
     }
 }

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use unpad_kernels::Stop;
-
 /// What kind of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,7 +24,7 @@ pub enum ErrorKind {
     Io(std::io::ErrorKind),
     /// A size overflows, or cannot be allocated.
     OutOfMemory,
-    /// The interrupt given to [`with_interrupt`](crate::with_interrupt) stopped the call.
+    /// The interrupt that the caller gave stopped the call.
     Cancelled,
     /// A GPU, its driver or one of its libraries is missing or has failed.
     Device,
@@ -62,23 +60,11 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-#[doc(hidden)]
-impl From<Stop> for Error {
-    fn from(stop: Stop) -> Self {
-        match stop {
-            Stop::OutOfMemory(usize::MAX) => Self::new(ErrorKind::OutOfMemory, "the size of an array overflows."),
-            Stop::OutOfMemory(bytes) => Self::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes.")),
-            Stop::Cancelled => Self::new(ErrorKind::Cancelled, "the call was interrupted."),
-        }
-    }
-}
-
 /// Returns an error of the named kind, with a formatted message.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! refuse {
     ($kind:ident, $($message:tt)+) => {
         return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)))
     };
 }
-pub(crate) use refuse;
+pub use refuse;

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::{Stop, make_room};
+use crate::Result;
+use crate::memory::{make_room, out_of_memory};
 
 /// How the rows of a batch are arranged in an array of shape `[major, minor, width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub struct Schedule {
 
 impl Schedule {
     /// Starts over with these lengths, in a stable order, reusing the memory. An error leaves it empty.
-    pub fn refill(&mut self, lengths: impl ExactSizeIterator<Item = usize>) -> Result<(), Stop> {
+    pub fn refill(&mut self, lengths: impl ExactSizeIterator<Item = usize>) -> Result<()> {
         let mut next = std::mem::take(self);
         make_room(&mut next.lengths, lengths.len())?;
         next.lengths.extend(lengths);
@@ -45,7 +46,7 @@ impl Schedule {
         let mut tokens = 0usize;
         for &length in &next.lengths {
             next.starts.push(tokens);
-            tokens = tokens.checked_add(length).ok_or(Stop::OutOfMemory(usize::MAX))?;
+            tokens = tokens.checked_add(length).ok_or_else(|| out_of_memory(usize::MAX))?;
         }
 
         make_room(&mut next.step_ends, next.order.first().map_or(0, |&longest| next.lengths[longest]))?;
@@ -115,7 +116,7 @@ impl Schedule {
 
     /// The time of the sequence at `rank` that a direction reads at its `step`.
     #[inline]
-    pub(crate) fn time(&self, rank: usize, step: usize, reverse: bool) -> usize {
+    pub fn time(&self, rank: usize, step: usize, reverse: bool) -> usize {
         if reverse { self.length(rank) - 1 - step } else { step }
     }
 

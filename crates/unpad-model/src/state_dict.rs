@@ -5,25 +5,28 @@ use std::collections::{BTreeMap, BTreeSet};
 use ndarray::{CowArray, Dimension, Ix2, IxDyn};
 
 use crate::error::refuse;
-use crate::{Activation, Cell, Real, Result, Stack, Weights};
+use crate::layers::Layers;
+use crate::{Activation, Cell, Real, Result, Weights};
 
 const FIELDS: [&str; 5] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"];
 
 /// An empty array in a saved layer whose cell is not PyTorch's. It keeps the weights from being read as PyTorch's.
-pub(crate) const VARIANT: &str = "onnx_variant";
+pub const VARIANT: &str = "onnx_variant";
 
 /// PyTorch's name for a field of a layer's first or second direction.
-pub(crate) fn key(field: &str, layer: usize, second: bool) -> String {
+pub fn key(field: &str, layer: usize, second: bool) -> String {
     format!("{field}_l{layer}{}", if second { "_reverse" } else { "" })
 }
 
 /// A name taken apart: `encoder.weight_ih_l1_reverse`, or a cell's `decoder.weight_ih`.
-pub(crate) struct Key<'a> {
+pub struct Key<'a> {
     /// Empty, or ending in a dot.
     pub prefix: &'a str,
+    /// Which of a direction's arrays it is.
     pub field: &'static str,
     /// `None` in a cell's weights.
     pub layer: Option<usize>,
+    /// It belongs to a layer's second direction.
     pub reverse: bool,
 }
 
@@ -100,13 +103,8 @@ fn cell_of<T>(
     }
 }
 
-impl<'a, T: Real> Stack<'a, T> {
-    /// Reads PyTorch's keys (`weight_ih_l0`, `bias_hh_l1_reverse`, a cell's `weight_ih`, ...) under `prefix`,
-    /// whose final dot is optional. Other entries are passed over, so `weights` may be a whole model's.
-    /// What stands before the prefix, such as `module.`, may be left out as long as only one stack then matches.
-    ///
-    /// The cell, sizes, layers and directions follow from the arrays. They do not say which activation a
-    /// one-gate cell has, so that cell needs `nonlinearity`, and the others refuse it.
+impl<'a, T: Real> Layers<'a, T> {
+    /// Reads PyTorch's keys under `prefix`, as `unpad::Stack::from_state_dict` documents.
     pub fn from_state_dict<K: AsRef<str>, A: Into<CowArray<'a, T, IxDyn>>>(
         weights: impl IntoIterator<Item = (K, A)>,
         prefix: &str,

@@ -1,0 +1,27 @@
+//! The forms that prepared weights take.
+
+/// How prepared weights are kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// In the type of the arithmetic.
+    #[default]
+    Full,
+    /// Rounded to `f16`. The arithmetic stays `f32`.
+    F16,
+    /// Rounded to `bf16`. The arithmetic stays `f32`.
+    Bf16,
+    /// Rounded to 8 bits with a scale for each row, unless the file had its own. Products are in integers, with each
+    /// token's input and state rounded to 8 bits by a scale of its own.
+    Int8,
+}
+
+/// Every precision.
+pub const PRECISIONS: [Precision; 4] = [Precision::Full, Precision::F16, Precision::Bf16, Precision::Int8];
+
+impl Precision {
+    /// Its name in Python and in saved files.
+    pub fn name(self) -> &'static str {
+        ["full", "f16", "bf16", "int8"][self as usize]
+    }
+}
