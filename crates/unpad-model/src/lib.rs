@@ -1,4 +1,4 @@
-//! What [`unpad`](https://docs.rs/unpad) computes, as data: cells, their weights, batches' layouts, and errors.
+//! What [`unpad`](https://docs.rs/unpad) computes, as data: cell programs and their derivatives, weights, batches' layouts, and errors.
 //!
 //! It has no `unsafe` and no threads, and knows no back end. The types at its root are those that `unpad` publishes.
 //! Its modules are for unpad's own crates, and are not a stable interface.
@@ -10,9 +10,11 @@ mod cell;
 pub mod error;
 pub mod layers;
 pub mod layout;
+pub mod lower;
 pub mod memory;
 pub mod operators;
 pub mod precision;
+pub mod program;
 mod real;
 pub mod state_dict;
 pub mod weights;
@@ -23,5 +25,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use layout::{Form, Integer, Layout};
 pub use operators::EmbeddingOptions;
 pub use precision::Precision;
+pub use program::{Function, Matrix, Program, ProgramBuilder, Row};
 pub use real::{Plain, Real};
 pub use weights::Weights;
