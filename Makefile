@@ -21,7 +21,7 @@ ARM_TEST := $(ON_OLDEST) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-l
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" UNPAD_SIMD=neon \
 	$(CARGO_TEST) --target $(ARM)
 
-.PHONY: example build test test-slow test-oldest-torch sanitize fuzz test-cuda test-neon lint check-api check-systems api api-now bench
+.PHONY: example build test test-slow test-oldest-torch sanitize fuzz test-cuda test-neon test-loom lint check-api check-systems api api-now bench
 .NOTPARALLEL:
 
 example: build
@@ -67,6 +67,10 @@ test-cuda: .venv/.dev
 # The tests of splitting among threads are the same code on every level, and take minutes under emulation.
 test-neon: $(TOOLCHAIN)/bin/cargo
 	QEMU_CPU=neoverse-n1 $(ARM_TEST) --lib --test engine -- --skip threads
+
+# The thread team's lock-free code, in every order that a model of memory allows.
+test-loom:
+	cargo test --locked -p unpad-loom
 
 # The engine's tests under AddressSanitizer, which needs a nightly toolchain. UNPAD_SIMD picks the level.
 sanitize:

@@ -1,6 +1,5 @@
 """The states of many live sequences."""
 
-import threading
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,9 @@ from ._arrays import compute_type, empty, floats, vector
 from ._batch import open_batch
 from ._call import State, close_state, input_type, open_reset, open_state
 from ._rnn import Rnn
+from ._turns import Turns
+
+_FORKED = "this process was forked while another thread was in a call on these streams. Make a new Streams here."
 
 
 class Streams:
@@ -23,37 +25,38 @@ class Streams:
         """`rnn` must only run forward."""
         if not isinstance(rnn, Rnn):
             raise TypeError(f"rnn is a {type(rnn).__name__}, but must be an unpad.Rnn.")
-        self._rnn, self._native, self._lock = rnn, _native.Streams(rnn._native), threading.RLock()
+        self._rnn, self._native = rnn, _native.Streams(rnn._native)
+        self._turns = Turns(_FORKED)
         self._batch_axis = int(not rnn.batch_first)
 
     def __len__(self) -> int:
         """The number of open streams."""
-        with self._lock:
+        with self._turns.lock:
             return len(self._native)
 
     def open(self) -> int:
         """Open a stream whose state is zero, and return its id."""
-        with self._lock:
+        with self._turns.lock:
             return self._native.open()
 
     def close(self, stream: int) -> None:
         """End a stream. Its id is refused from now on."""
-        with self._lock:
+        with self._turns.lock:
             self._native.close(stream)
 
     def reset(self, stream: int) -> None:
         """Set a stream's state to zero."""
-        with self._lock:
+        with self._turns.lock:
             self._native.reset(stream)
 
     def state(self, stream: int) -> State:
         """A copy of a stream's `h` or `(h, c)`, each `[layers, width]`."""
-        with self._lock:
+        with self._turns.lock:
             return close_state(self._native.state(stream), self._batch_axis)
 
     def set_state(self, stream: int, state: Any) -> None:
         """Replace a stream's state with one that `state` gave, here or in another object for the same layers."""
-        with self._lock:
+        with self._turns.lock:
             self._native.set_state(stream, open_state(state, self._rnn._is_lstm, self._rnn._dtype, self._batch_axis))
 
     def advance(
@@ -76,6 +79,6 @@ class Streams:
             )
         output = empty((*values.shape[:-1], rnn._output_size), dtype)
         marks = None if reset is None else open_reset(reset, x, batch)
-        with self._lock:
+        with self._turns.lock:
             self._native.advance(ids, values, batch.layout, marks, output)
         return batch.rebuild(output)

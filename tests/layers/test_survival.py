@@ -83,6 +83,36 @@ def test_a_child_works_when_forked_in_the_middle_of_a_call():
             assert child.exitcode == 0
 
 
+@posix
+@isolated
+def test_streams_in_a_forked_child_work_unless_another_thread_was_inside_them():
+    rnn = lstm(1, 512)
+    busy, idle, x = unpad.Streams(rnn), unpad.Streams(rnn), np.ones((2000, 1), np.float32)
+    stream, expected, refused = busy.open(), rnn(x[:3])[0], 17
+
+    def in_child():
+        assert_array_equal(idle.advance(idle.open(), x[:3]), expected)
+        try:
+            assert_array_equal(busy.advance(busy.open(), x[:3]), expected)
+        except RuntimeError as error:
+            assert "forked while another thread" in str(error)
+            for call in (len, lambda streams: streams.state(stream), lambda streams: streams.close(stream)):
+                with pytest.raises(RuntimeError, match="forked"):
+                    call(busy)
+            sys.exit(refused)
+
+    def fork():
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start()
+        child.join(120)
+        assert child.exitcode in (0, refused)
+        return child.exitcode
+
+    with meanwhile(lambda: busy.advance(stream, x)):
+        assert any(fork() == refused for _ in range(100))
+    assert fork() == 0
+
+
 @isolated
 def test_a_layer_is_pickled_into_a_spawned_process():
     rnn = lstm(16, 32, layers=2, directions=2)

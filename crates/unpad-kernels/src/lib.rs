@@ -6,6 +6,7 @@
 mod activation;
 mod buffer;
 mod cell;
+mod context;
 mod direction;
 mod integer;
 mod kernels;
@@ -18,15 +19,16 @@ mod spawn;
 mod sweep;
 pub mod team;
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Store};
 pub use cell::Wired;
+pub use context::{Context, Host, MAX_THREADS};
 pub use direction::{Direction, Source};
 pub use integer::{Grid, MAX_INTEGER_DEPTH};
 pub use placed::{Placed, PlacedMut, View, ViewMut, zip_rows};
 pub use simd::{Level, level, prefetch_row};
 pub use sweep::{Backward, Forward, Input, Plan, Tape, backward, forward};
 use unpad_model::layout::{Place, Schedule};
-use unpad_model::{Activation, Cell, Error, ErrorKind, Plain, Precision, Real};
+use unpad_model::{Activation, Cell, Error, ErrorKind, Precision, Real};
 
 /// Why a call ended before its work was done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

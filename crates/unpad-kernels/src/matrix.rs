@@ -73,7 +73,7 @@ impl<'a, T: Real> Matrix<'a, T> {
         Ok(Matrix { gates: self.gates, units: self.units, depth: self.depth, values })
     }
 
-    fn narrowed<H: crate::Plain>(&self, pack: impl Fn(Range<usize>, &mut [T])) -> Result<Buffer<H>, Stop>
+    fn narrowed<H: bytemuck::Pod>(&self, pack: impl Fn(Range<usize>, &mut [T])) -> Result<Buffer<H>, Stop>
     where
         [H]: HalfFloatSliceExt,
     {

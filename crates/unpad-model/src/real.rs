@@ -15,7 +15,7 @@ macro_rules! plain {
         impl Plain for $number {}
     )*};
 }
-plain!(u8, i8, u16, i32, usize, f32, f64, half::f16, half::bf16);
+plain!(f32, f64, half::f16, half::bf16);
 
 /// A type that the engine computes in: `f32` or `f64`.
 pub trait Real: num_traits::Float + Plain + Default + Debug + Display + std::ops::AddAssign {

@@ -1,13 +1,14 @@
 //! Errors, arrays and states between the two languages, and the GIL.
 
 use std::cell::{Cell, RefCell};
-use std::sync::OnceLock;
 
 use numpy::ndarray::{ArrayBase, Dimension, IxDyn, RawData};
 use numpy::{IntoPyArray, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArray};
 use pyo3::exceptions::{PyIndexError, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use unpad::{Activation, Batch, ErrorKind, State};
+
+pub use crate::openmp::on_threads;
 
 /// A NumPy array of any element type.
 pub type AnyArray<'py> = Bound<'py, PyUntypedArray>;
@@ -47,18 +48,6 @@ pub fn released<R: Send>(py: Python, work: impl FnOnce() -> unpad::Result<R> + S
         let outcome = unpad::with_interrupt(&poll, work);
         raised.take().map_or_else(|| outcome.raise(), Err)
     })
-}
-
-/// The runtime of PyTorch's threads, if it has one that can be borrowed.
-pub static PYTORCH_THREADS: OnceLock<unpad::OpenMp> = OnceLock::new();
-
-/// Runs `work` on that many of PyTorch's `threads`, or else as the process's own setting says.
-pub fn on_threads<R>(threads: Option<usize>, work: impl FnOnce() -> unpad::Result<R>) -> unpad::Result<R> {
-    match (threads, PYTORCH_THREADS.get()) {
-        (Some(threads), Some(runtime)) => runtime.lend(|| unpad::with_num_threads(threads, work)),
-        (Some(threads), None) => unpad::with_num_threads(threads, work),
-        (None, _) => work(),
-    }
 }
 
 /// Evaluates `$body` with `$E` as the float type of `$array`.

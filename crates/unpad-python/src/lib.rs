@@ -8,6 +8,7 @@ mod direct;
 mod files;
 mod layout;
 mod memory;
+mod openmp;
 mod operators;
 mod rnn;
 mod sequence_rnn;
@@ -33,12 +34,6 @@ fn simd_level() -> PyResult<&'static str> {
     unpad::simd_level().raise()
 }
 
-#[pyfunction]
-fn borrow_openmp(parallel: usize, thread_number: usize) {
-    // SAFETY: only `unpad.torch` calls this, with those two functions of PyTorch's runtime, which is never unloaded.
-    convert::PYTORCH_THREADS.get_or_init(|| unsafe { unpad::OpenMp::new(parallel, thread_number) });
-}
-
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -46,7 +41,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(get_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(simd_level, module)?)?;
     module.add_function(wrap_pyfunction!(memory::recycled, module)?)?;
-    module.add_function(wrap_pyfunction!(borrow_openmp, module)?)?;
+    module.add_function(wrap_pyfunction!(openmp::borrow_openmp, module)?)?;
     module.add_class::<cuda::Gpu>()?;
     module.add_class::<layout::Layout>()?;
     operators::register(module)?;

@@ -25,6 +25,7 @@
 
 #![forbid(unsafe_code)]
 
+mod context;
 mod element;
 mod engine;
 mod formats;
@@ -32,8 +33,8 @@ mod formats;
 mod manual;
 mod operators;
 mod stack;
-mod threads;
 
+pub use context::{Context, Host, num_threads, set_num_threads, with_host, with_interrupt, with_num_threads};
 pub use element::Element;
 pub use engine::{
     Batch, EmbeddedRnn, Gradients, Output, Rnn, SequenceRnn, SequenceRnnOutput, SequenceRnnWeights, State, StreamId,
@@ -46,10 +47,7 @@ pub use operators::{
     unpad_sequence,
 };
 pub use stack::Stack;
-pub use threads::{num_threads, set_num_threads, with_interrupt, with_num_threads};
 pub use unpad_kernels::Plan;
-#[doc(hidden)]
-pub use unpad_kernels::team::OpenMp;
 pub use unpad_model::{
     Activation, Cell, EmbeddingOptions, Error, ErrorKind, Form, Gru, Integer, Layout, Lstm, Precision, Real, Result,
     Simple, Weights,

@@ -86,10 +86,16 @@ fn no_kernel_strays_from_its_arrays() {
         forward_and_backward::<f32>(&case, &layout, trains);
         forward_and_backward::<f64>(&case, &layout, trains);
 
-        let narrow = Rnn::<f32>::new(case.stack.cast().unwrap()).unwrap();
-        let narrow = narrow.with_precision(dice.pick(&[Precision::F16, Precision::Bf16])).unwrap();
+        let full = Rnn::<f32>::new(case.stack.cast().unwrap()).unwrap();
         let x = case.arrange(&case.x, &layout, 0.0).mapv(f16::from_f64);
-        let output = narrow.run(Batch::new(&x, &layout), Some(&narrowed(&case.state))).unwrap();
-        assert!(output.values.iter().all(|value| !value.is_nan()), "seed {seed}");
+        let (wide_x, state) = (x.mapv(f32::from), narrowed(&case.state));
+        for precision in [dice.pick(&[Precision::F16, Precision::Bf16]), Precision::Int8] {
+            let narrow = full.with_precision(precision).unwrap();
+            let output = narrow.run(Batch::new(&x, &layout), Some(&state)).unwrap();
+            assert!(output.values.iter().all(|value| !value.is_nan()), "seed {seed}, {precision:?}");
+            // A 16-bit input is staged, but this one is read where it lies, against a guard page.
+            let wide_output = narrow.run(Batch::new(&wide_x, &layout), Some(&state)).unwrap();
+            assert_eq!(wide_output.values.mapv(f16::from_f32), output.values, "seed {seed}, {precision:?}");
+        }
     }
 }

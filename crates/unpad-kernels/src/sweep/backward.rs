@@ -16,7 +16,7 @@ use crate::placed::{Addresses, StateRows, ViewMut};
 use crate::product::{Product, Right, Unpacked, lanes, share};
 use crate::rows::Rows;
 use crate::simd::FloatMode;
-use crate::team::{self, Crew};
+use crate::team::Crew;
 use crate::{Buffer, Cell, Direction, Placed, PlacedMut, Real, Schedule, Stop};
 
 /// One direction's part in a backward pass. A gradient that is `None` is not computed; the others are overwritten.
@@ -43,6 +43,7 @@ pub struct Backward<'a, T> {
 
 /// Runs one or two directions backwards, with the `schedule` and `resets` of their forward pass.
 pub fn backward<T: Real>(
+    call: &crate::Context,
     schedule: &Schedule,
     passes: &mut [Backward<T>],
     resets: Option<Placed<bool>>,
@@ -51,14 +52,15 @@ pub fn backward<T: Real>(
         passes.iter_mut().flat_map(|pass| &mut pass.to_weights).flatten().for_each(|sum| sum.fill(T::zero()));
         return Ok(());
     }
-    let context = Context::new(schedule, Plan::backward(schedule, passes[0].direction, passes.len()), resets);
+    let context =
+        Context::new(call, schedule, Plan::backward(call, schedule, passes[0].direction, passes.len()), resets);
     let mut sweeps = [None, None];
     for (index, pass) in passes.iter_mut().enumerate() {
         sweeps[index] = Some(Shared(Sweep::new(&context, pass)?));
     }
     context.run(&sweeps, |sweep, group, crew| sweep.task(group, crew))?;
     let parts = if context.plan.groups() > 1 { context.plan.threads() } else { 0 };
-    team::for_each(0..parts, parts, |part| {
+    call.for_each(0..parts, parts, |part| {
         sweeps.iter().flatten().for_each(|Shared(sweep)| sweep.add_groups(parts, part))
     });
     Ok(())
@@ -146,7 +148,7 @@ impl<'a, T: Real> Sweep<'a, T> {
         let middle = carver.region::<T>(projecting, plan.chunk(), 2 * direction.pitch());
         let h = carver.region::<T>(1, schedule.batch(), width);
         let c = carver.region::<T>(usize::from(pass.c.is_some()), schedule.batch(), hidden);
-        let mut buffer = Buffer::scratch(carver.len)?;
+        let mut buffer = context.call.scratch(carver.len)?;
         Ok(Self {
             context,
             direction,

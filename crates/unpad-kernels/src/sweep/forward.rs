@@ -42,6 +42,7 @@ pub struct Forward<'a, T> {
 
 /// Runs one or two directions over `schedule`. `resets` marks, in rows of width 1, the times that begin an episode.
 pub fn forward<T: Real>(
+    call: &crate::Context,
     schedule: &Schedule,
     passes: &mut [Forward<T>],
     resets: Option<Placed<bool>>,
@@ -49,8 +50,9 @@ pub fn forward<T: Real>(
     if schedule.tokens() == 0 {
         return Ok(());
     }
-    let plan = Plan::forward(schedule, passes[0].direction, passes.len(), matches!(passes[0].input, Input::Folded(..)));
-    let context = Context::new(schedule, plan, resets);
+    let plan =
+        Plan::forward(call, schedule, passes[0].direction, passes.len(), matches!(passes[0].input, Input::Folded(..)));
+    let context = Context::new(call, schedule, plan, resets);
     let mut sweeps = [None, None];
     for (index, pass) in passes.iter_mut().enumerate() {
         sweeps[index] = Some(Shared(Sweep::new(&context, pass)?));
@@ -131,7 +133,7 @@ impl<'a, T: Real> Sweep<'a, T> {
         let middle = carver.region::<T>(if two_stages { groups } else { 0 }, plan.chunk(), direction.hidden());
         let h = carver.region::<T>(2, schedule.batch(), direction.width());
         let c = carver.region::<T>(usize::from(pass.c.is_some()), schedule.batch(), direction.hidden());
-        let mut buffer = Buffer::scratch(carver.len)?;
+        let mut buffer = context.call.scratch(carver.len)?;
         Ok(Self {
             context,
             direction,

@@ -23,11 +23,12 @@ use crate::placed::{Addresses, StateRows};
 use crate::product::{lanes, share};
 use crate::rows::Rows;
 use crate::simd::FloatMode;
-use crate::team::{self, Crew, Progress};
+use crate::team::{Crew, Progress};
 use crate::{Placed, Real, Schedule, Stop};
 
 /// What all tasks of a layer have in common.
 struct Context<'a, T: 'static> {
+    call: &'a crate::Context<'a>,
     schedule: &'a Schedule,
     plan: Plan,
     kernels: &'static Kernels<T>,
@@ -43,9 +44,9 @@ struct Shared<D>(D);
 unsafe impl<D> Sync for Shared<D> {}
 
 impl<'a, T: Real> Context<'a, T> {
-    fn new(schedule: &'a Schedule, plan: Plan, resets: Option<Placed<'a, bool>>) -> Self {
+    fn new(call: &'a crate::Context, schedule: &'a Schedule, plan: Plan, resets: Option<Placed<'a, bool>>) -> Self {
         let resets = resets.map(|mask| mask.addresses(schedule, 1));
-        Self { schedule, plan, kernels: Kernels::current(), resets }
+        Self { call, schedule, plan, kernels: Kernels::current(), resets }
     }
 
     /// Runs `task` for each of one or two directions and each group, on each thread of its crew.
@@ -56,8 +57,8 @@ impl<'a, T: Real> Context<'a, T> {
     ) -> Result<(), Stop> {
         let count = directions.iter().flatten().count();
         let tasks = count * self.plan.groups();
-        let progress = Progress::new(tasks, self.plan.slices())?;
-        team::fill_seats(tasks * self.plan.slices(), self.plan.threads(), &|seat, signal| {
+        let progress = Progress::new(self.call, tasks, self.plan.slices())?;
+        self.call.fill_seats(tasks * self.plan.slices(), self.plan.threads(), self.plan.cycles(), &|seat, signal| {
             let (index, mut crew) = progress.join(seat, signal);
             let _mode = FloatMode::flushing();
             if let Some(Shared(direction)) = &directions[index % count] {

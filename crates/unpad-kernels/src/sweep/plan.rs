@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::chunks::MAX_CHUNK;
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
-use crate::{Direction, Real, Schedule, team};
+use crate::{Context, Direction, Real, Schedule};
 
 const MAX_GROUPS: usize = 64;
 const SHORT_CHUNK: usize = 48;
@@ -50,6 +50,8 @@ pub struct Plan {
     groups: usize,
     slices: usize,
     chunk: usize,
+    /// What the layer would take on one thread. It is 0 in a plan for one thread.
+    cycles: u64,
     /// Group `i` is the ranks `bounds[i]..bounds[i + 1]`. None is without tokens, and together they are all ranks.
     bounds: [usize; MAX_GROUPS + 1],
 }
@@ -122,11 +124,22 @@ impl Load {
 impl Plan {
     /// For a forward pass of `directions` directions like `direction`, whose input is `folded` or not.
     #[doc(hidden)]
-    pub fn forward<T: Real>(schedule: &Schedule, direction: &Direction<T>, directions: usize, folded: bool) -> Self {
-        Self::best(schedule, &Load::forward(direction, folded), directions, team::threads())
+    pub fn forward<T: Real>(
+        context: &Context,
+        schedule: &Schedule,
+        direction: &Direction<T>,
+        directions: usize,
+        folded: bool,
+    ) -> Self {
+        Self::best(schedule, &Load::forward(direction, folded), directions, context.threads())
     }
 
-    pub(super) fn backward<T: Real>(schedule: &Schedule, direction: &Direction<T>, directions: usize) -> Self {
+    pub(super) fn backward<T: Real>(
+        context: &Context,
+        schedule: &Schedule,
+        direction: &Direction<T>,
+        directions: usize,
+    ) -> Self {
         let forward = Load::forward(direction, false);
         let load = Load {
             arithmetic: 2.0 * forward.arithmetic,
@@ -136,7 +149,7 @@ impl Plan {
             exchanged: forward.exchanged * direction.cell.gates() as f64,
             ..forward
         };
-        Self::best(schedule, &load, directions, team::threads())
+        Self::best(schedule, &load, directions, context.threads())
     }
 
     fn best(schedule: &Schedule, load: &Load, directions: usize, threads: usize) -> Self {
@@ -146,6 +159,7 @@ impl Plan {
         if threads == 1 || least < 2.0 * DISPATCH_CYCLES {
             return best;
         }
+        let cycles = least as u64;
         // A slice of fewer than two lines would leave its tiles too narrow.
         for slices in
             (1..=threads.min(load.lines / 2).max(1)).filter(|slices| threads / slices > threads / (slices + 1))
@@ -156,7 +170,7 @@ impl Plan {
                 let tasks = directions * plan.groups;
                 let time = tasks.div_ceil(crews) as f64 * longest + DISPATCH_CYCLES;
                 if time < least {
-                    (best, least) = (Self { threads: tasks.min(crews) * slices, ..plan }, time);
+                    (best, least) = (Self { threads: tasks.min(crews) * slices, cycles, ..plan }, time);
                 }
             }
         }
@@ -164,7 +178,7 @@ impl Plan {
         let rows = schedule.tokens() / (schedule.steps().max(MIN_SPARE_STEPS) * best.groups);
         let spare = (rows / MIN_SPARE_ROWS).min(4).min(MAX_GROUPS / best.groups);
         if best.threads > 1 && best.slices == 1 && rates.is_resident && spare > 1 {
-            return Self { threads: best.threads, ..Self::split(schedule, rates, best.groups * spare, 1).0 };
+            return Self { threads: best.threads, cycles, ..Self::split(schedule, rates, best.groups * spare, 1).0 };
         }
         best
     }
@@ -175,7 +189,7 @@ impl Plan {
     fn split(schedule: &Schedule, rates: Rates, groups: usize, slices: usize) -> (Self, f64) {
         // Weights that stay in the cache need no hoisting, and a short chunk keeps the gates there too.
         let chunk = if rates.is_resident { SHORT_CHUNK } else { MAX_CHUNK }.min(schedule.tokens()).max(1);
-        let mut plan = Self { threads: 1, groups: 0, slices, chunk, bounds: [0; MAX_GROUPS + 1] };
+        let mut plan = Self { threads: 1, groups: 0, slices, chunk, cycles: 0, bounds: [0; MAX_GROUPS + 1] };
         let length = |rank| if rank < schedule.batch() { schedule.length(rank) } else { 0 };
         let time = |first, tokens: f64| rates.once + rates.step * length(first) as f64 + rates.token * tokens;
         let (mut rank, mut left, mut longest) = (0, schedule.tokens(), 0.0f64);
@@ -214,6 +228,10 @@ impl Plan {
     /// The most tokens that share one input product.
     pub fn chunk(&self) -> usize {
         self.chunk
+    }
+
+    pub(super) fn cycles(&self) -> u64 {
+        self.cycles
     }
 
     pub(super) fn group(&self, index: usize) -> Range<usize> {

@@ -3,78 +3,59 @@
 //! The loop is a sequence of *phases*, and no slice starts one before all have finished the last. A slice whose
 //! own thread is absent is done by another, so the loop ends however few threads turn up.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Backoff, Signal};
-use crate::{Buffer, Stop};
+use super::Signal;
+use super::sync::{AtomicUsize, Backoff};
+use crate::Stop;
 
 /// Counters stand this far apart, so that no two share a pair of cache lines.
-const SPACING: usize = 128 / size_of::<usize>();
-
-/// How many phases of each slice of each task have been begun, and how many finished.
-pub(crate) struct Progress {
-    /// `[tasks, slices, 2, SPACING]`, only reached through `counters`; empty for one slice.
-    _memory: Buffer<usize>,
-    counters: *const AtomicUsize,
-    tasks: usize,
-    slices: usize,
-}
-
-// SAFETY: the pointer is to atomics that it owns.
-unsafe impl Sync for Progress {}
-
-impl Progress {
-    pub fn new(tasks: usize, slices: usize) -> Result<Self, Stop> {
-        let mut memory = Buffer::scratch(if slices > 1 { tasks * slices * 2 * SPACING } else { 0 })?;
-        memory.iter_mut().step_by(SPACING).for_each(|counter| *counter = 0);
-        Ok(Self { counters: memory.as_mut_ptr().cast(), _memory: memory, tasks, slices })
-    }
-
-    /// The task of `seat`, and its place in that task's crew.
-    pub fn join<'a>(&'a self, seat: usize, signal: &'a Signal) -> (usize, Crew<'a>) {
-        let (task, own) = (seat / self.slices, seat % self.slices);
-        assert!(task < self.tasks);
-        (task, Crew { progress: self, signal, first: task * self.slices, own, phase: 0, covering: false })
-    }
-}
+pub(super) const SPACING: usize = 128 / size_of::<usize>();
+/// For each slice: how many of its phases have been begun, and how many finished.
+pub(super) const COUNTERS: usize = 2;
 
 /// One thread's view of a task. Every member must go through the same phases.
 pub(crate) struct Crew<'a> {
-    progress: &'a Progress,
-    signal: &'a Signal,
-    /// The seat of slice 0.
-    first: usize,
+    /// `[slices, COUNTERS, SPACING]`, of which each row's first is used. Empty for a task of one slice.
+    counters: &'a [AtomicUsize],
+    signal: &'a Signal<'a>,
     own: usize,
     phase: usize,
     /// Whether it did another's slice in the last phase, and so need not wait to see if it must again.
     covering: bool,
 }
 
-impl Crew<'_> {
-    /// Spins before a late slice is looked at. Looking takes the line from the thread that is about to claim it.
-    const PATIENCE: u32 = 32;
-
-    fn counters(&self, slice: usize) -> [&AtomicUsize; 2] {
-        // SAFETY: `join` checked the task, and this is only called when there are several slices.
-        [0, 1].map(|which| unsafe { &*self.progress.counters.add(((self.first + slice) * 2 + which) * SPACING) })
+impl<'a> Crew<'a> {
+    /// For the thread of slice `own`. The task's `counters` start at zero.
+    pub(super) fn new(counters: &'a [AtomicUsize], own: usize, signal: &'a Signal) -> Self {
+        Self { counters, signal, own, phase: 0, covering: false }
     }
 
+    fn begun(&self, slice: usize) -> &AtomicUsize {
+        &self.counters[slice * COUNTERS * SPACING]
+    }
+
+    fn finished(&self, slice: usize) -> &AtomicUsize {
+        &self.counters[(slice * COUNTERS + 1) * SPACING]
+    }
+
+    /// Does `slice` of this phase, unless another thread has begun it.
     fn attempt(&self, slice: usize, work: &impl Fn(usize)) -> bool {
-        let [begun, finished] = self.counters(slice);
+        // Relaxed is enough: this thread has already acquired every slice's end of the phase before.
+        let begun = self.begun(slice);
         let claimed = begun.load(Relaxed) == self.phase
             && begun.compare_exchange(self.phase, self.phase + 1, Relaxed, Relaxed).is_ok();
         if claimed {
             work(slice);
-            finished.store(self.phase + 1, Release);
+            self.finished(slice).store(self.phase + 1, Release);
         }
         claimed
     }
 
-    /// Returns once `work` has run for every slice, on whichever threads.
+    /// Returns once `work` has run for every slice, on whichever threads. What it wrote is then visible here.
     pub fn phase(&mut self, work: impl Fn(usize)) -> Result<(), Stop> {
-        let slices = self.progress.slices;
-        if slices == 1 {
+        let slices = self.counters.len() / (COUNTERS * SPACING);
+        if slices <= 1 {
             work(0);
             return Ok(());
         }
@@ -82,8 +63,9 @@ impl Crew<'_> {
         let was_covering = std::mem::take(&mut self.covering);
         for slice in (self.own + 1..slices).chain(0..=self.own) {
             let mut backoff = Backoff::default();
-            while self.counters(slice)[1].load(Acquire) <= self.phase {
-                if (was_covering || backoff.0 >= Self::PATIENCE) && self.attempt(slice, &work) {
+            while self.finished(slice).load(Acquire) <= self.phase {
+                // Looking at a late slice takes its line from the thread that is about to claim it.
+                if (was_covering || !backoff.is_patient()) && self.attempt(slice, &work) {
                     self.covering = true;
                     break;
                 }

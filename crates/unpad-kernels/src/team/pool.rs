@@ -1,30 +1,26 @@
-//! The helper threads, and the handshake by which they join and leave a call.
+//! Our own helper threads.
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::Backoff;
+use super::door::{Door, Knock};
 use super::job::Job;
+use super::sync::Backoff;
 use crate::spawn::spawn;
 
 /// How long a thread waits awake before it sleeps. Waking one takes tens of microseconds.
 const STAY_AWAKE: Duration = Duration::from_micros(300);
-
-// `Pool::state` holds, from the top: 32 bits that count calls, 16 for the members that the current call
-// wants (0 once nobody may join), and 16 for the helpers inside it.
-const CALL: u64 = 1 << 32;
-const MEMBER: u64 = 1 << 16;
-const FIELD: u64 = 0xffff;
 
 struct Pool {
     /// A forked child inherits the pool but none of its threads.
     process: u32,
     /// Locked by the caller whose job is running.
     helpers: Mutex<Vec<Thread>>,
-    state: AtomicU64,
+    door: Door,
+    /// Valid for whoever is inside the door.
     job: AtomicPtr<Job<'static>>,
 }
 
@@ -34,11 +30,11 @@ impl Pool {
         let process = std::process::id();
         loop {
             let known = POOL.load(Acquire);
-            // SAFETY: it is null or a leaked pool.
+            // SAFETY: it is null or a box that was leaked below, and is never freed or borrowed mutably.
             if let Some(pool) = unsafe { known.as_ref() }.filter(|pool| pool.process == process) {
                 return pool;
             }
-            let fresh = Self { process, helpers: Mutex::default(), state: 0.into(), job: AtomicPtr::default() };
+            let fresh = Self { process, helpers: Mutex::default(), door: Door::default(), job: AtomicPtr::default() };
             _ = POOL.compare_exchange(known, Box::into_raw(Box::new(fresh)), AcqRel, Acquire);
         }
     }
@@ -47,29 +43,27 @@ impl Pool {
     fn serve(&self, member: usize) {
         let mut served = 0;
         loop {
-            let (idle_since, mut backoff) = (Instant::now(), Backoff::default());
-            let mut seen = (served, idle_since);
-            loop {
-                let state = self.state.load(Relaxed);
-                if state / CALL != served && (member as u64) < (state / MEMBER) & FIELD {
-                    if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
-                        served = state / CALL;
-                        break;
-                    }
-                } else if state / CALL != seen.0 && member == 1 {
-                    // A call ended before this thread woke. Staying awake catches the next one.
-                    seen = (state / CALL, Instant::now());
-                } else if backoff.is_spinning() || seen.1.elapsed() < STAY_AWAKE {
-                    backoff.wait();
-                } else {
-                    thread::park();
-                }
-            }
-            // SAFETY: the job was stored before the call opened, and `run` keeps it alive until every
-            // helper that joined has left.
+            served = self.enter_next(member, served);
+            // SAFETY: the job was stored before the door opened, and `run` keeps it alive until the door is empty.
             let job = unsafe { &*self.job.load(Relaxed) };
             job.take_part(member);
-            self.state.fetch_sub(1, Release);
+            self.door.leave();
+        }
+    }
+
+    /// Waits for a call after the one `served`, enters it and gives its number.
+    fn enter_next(&self, member: usize, served: u64) -> u64 {
+        let mut backoff = Backoff::default();
+        let mut latest = served;
+        let mut idle_since = Instant::now();
+        loop {
+            match self.door.knock(member, served) {
+                Knock::Entered(call) => return call,
+                // A call ended before this thread woke. Staying awake catches the next one.
+                Knock::Refused(call) if call != latest && member == 1 => (latest, idle_since) = (call, Instant::now()),
+                Knock::Refused(_) if backoff.is_spinning() || idle_since.elapsed() < STAY_AWAKE => backoff.wait(),
+                Knock::Refused(_) => thread::park(),
+            }
         }
     }
 }
@@ -84,10 +78,11 @@ pub(super) fn run(job: &Job) {
         helpers.push(helper);
     }
 
+    // Nothing from here on unwinds, so the job outlives every helper inside the door.
     pool.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
-    pool.state.fetch_add(CALL + job.members as u64 * MEMBER, Release);
+    pool.door.open(job.members);
     helpers.iter().take(job.members - 1).for_each(Thread::unpark);
     job.take_part(0);
-    pool.state.fetch_and(!(FIELD * MEMBER), Relaxed);
-    job.wait_while(|| pool.state.load(Acquire) & FIELD != 0);
+    pool.door.close();
+    job.wait_while(|| !pool.door.is_empty());
 }

@@ -1,7 +1,7 @@
 //! The loop over a stack's layers.
 
 use ndarray::{ArrayViewMut, Axis, Dimension};
-use unpad_kernels::{Direction, Forward, Input, Placed, PlacedMut};
+use unpad_kernels::{Context, Direction, Forward, Input, Placed, PlacedMut};
 use unpad_model::layout::Placement;
 
 use super::staging::{Source, Staged, Target};
@@ -55,10 +55,10 @@ pub(super) fn run_layer<'a, T: Real>(
     mut passes: impl Iterator<Item = Forward<'a, T>>,
 ) -> Result<()> {
     let first = passes.next().expect("a layer has a direction");
-    Ok(match passes.next() {
-        Some(second) => unpad_kernels::forward(layout.schedule(), &mut [first, second], resets),
-        None => unpad_kernels::forward(layout.schedule(), &mut [first], resets),
-    }?)
+    Ok(Context::with_current(|context| match passes.next() {
+        Some(second) => unpad_kernels::forward(context, layout.schedule(), &mut [first, second], resets),
+        None => unpad_kernels::forward(context, layout.schedule(), &mut [first], resets),
+    })?)
 }
 
 /// The columns of a layer's output that belong to its first direction, of `width`, and to the second.

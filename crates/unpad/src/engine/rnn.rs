@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use half::f16;
 use ndarray::{Array, ArrayViewMut, CowArray, Dimension, IxDyn};
-use unpad_kernels::{Direction, MAX_INTEGER_DEPTH};
+use unpad_kernels::{Context, Direction, MAX_INTEGER_DEPTH};
 use unpad_model::layout::Placement;
 
 use super::layers::Run;
@@ -134,7 +134,9 @@ impl<T: Real> Rnn<T> {
     /// How each layer would share `layout` among the threads now allowed.
     pub fn plan(&self, layout: &Layout) -> Vec<Plan> {
         let layers = self.directions.chunks(self.stack.directions());
-        layers.map(|layer| Plan::forward(layout.schedule(), &layer[0], layer.len(), false)).collect()
+        Context::with_current(|context| {
+            layers.map(|layer| Plan::forward(context, layout.schedule(), &layer[0], layer.len(), false)).collect()
+        })
     }
 
     /// Runs `batch` from `state`, or from zeros. A sequence of length 0 keeps its initial state.

@@ -1,8 +1,8 @@
 //! Gives the kernels rows in the compute type: the caller's own where they will do, else a copy of the live ones.
 
+use bytemuck::Pod;
 use ndarray::{ArrayView, ArrayView3, ArrayViewMut, ArrayViewMut3, Axis, Dimension, ShapeBuilder};
 use unpad_kernels::{Buffer, Placed, PlacedMut, team, zip_rows};
-use unpad_model::Plain;
 use unpad_model::layout::{Place, Placement, Schedule};
 
 use crate::{Element, Layout, Result};
@@ -17,7 +17,7 @@ pub(super) struct Staged<T> {
     stride: usize,
 }
 
-impl<T: Plain> Staged<T> {
+impl<T: Pod> Staged<T> {
     pub fn new(layout: &Layout, width: usize) -> Result<Self> {
         let (tokens, line) = (layout.tokens(), 64 / size_of::<T>());
         let stride = if width == 1 { 1 } else { (width.div_ceil(line) | 1) * line };
@@ -69,7 +69,7 @@ pub(super) enum Source<'a, T> {
     Copied(Staged<T>),
 }
 
-impl<'a, T: Plain> Source<'a, T> {
+impl<'a, T: Pod + Send + Sync> Source<'a, T> {
     /// Checks that the array called `name` has `layout` and rows of `width`.
     pub fn new<E, D>(name: &str, array: ArrayView<'a, E, D>, layout: &Layout, width: usize) -> Result<Self>
     where

@@ -3,7 +3,7 @@
 use ndarray::{
     Array3, ArrayBase, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Axis, DataMut, Dimension, IxDyn, OwnedRepr,
 };
-use unpad_kernels::{Backward, Direction, Placed, PlacedMut, Wired, zip_rows};
+use unpad_kernels::{Backward, Context, Direction, Placed, PlacedMut, Wired, zip_rows};
 use unpad_model::layout::{Place, Placement};
 
 use super::layers::{Recording, Run};
@@ -302,7 +302,7 @@ impl<T: Real> Sweep<'_, T> {
             }
         }));
         let resets = self.tape.resets.as_ref().map(|mask| Placed(mask.view(), Place::Packed));
-        unpad_kernels::backward(layout.schedule(), &mut passes, resets)?;
+        Context::with_current(|context| unpad_kernels::backward(context, layout.schedule(), &mut passes, resets))?;
 
         if let Some((to, second)) = to_input.zip(second.as_ref()) {
             zip_rows(layout.schedule(), to, second.placed(), |sum, row| {

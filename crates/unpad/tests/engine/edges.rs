@@ -1,7 +1,7 @@
-//! Special values, activations' accuracy, and calls that are cut short.
+//! Special values, and activations' accuracy.
 
-use unpad::ndarray::{Array1, Array2, Axis, array};
-use unpad::{Activation, Batch, Cell, ErrorKind, Layout, Real, Rnn, Stack, Weights, with_interrupt, with_num_threads};
+use unpad::ndarray::{Array1, Axis, array};
+use unpad::{Activation, Batch, Cell, ErrorKind, Layout, Real, Rnn, Stack, Weights};
 
 use crate::cases::{Case, Dice, SMALL};
 use crate::oracle::activate;
@@ -60,18 +60,6 @@ fn nan_reaches_its_own_sequence_through_every_activation_and_no_other() {
 fn subnormals_are_flushed_inside_a_call_and_not_after_it() {
     assert_eq!(apply(Activation::IDENTITY, &array![1e-40f32, 1e-30]), array![0.0, 1e-30]);
     assert!(std::hint::black_box(f32::MIN_POSITIVE) / 2.0 > 0.0);
-}
-
-#[test]
-fn an_interrupt_ends_a_long_call_and_the_next_call_works() {
-    let weights = Weights::new(Cell::lstm(), Array2::<f32>::zeros((2048, 1)), Array2::zeros((2048, 512)));
-    let rnn = Rnn::new(Stack::new(vec![weights]).unwrap()).unwrap();
-    let run = |steps| rnn.run(Batch::new(&Array2::<f32>::ones((steps, 1)), &Layout::concatenated(&[steps])?), None);
-    for threads in [1, 2, 5] {
-        let outcome = with_num_threads(threads, || with_interrupt(&|| true, || run(50_000)));
-        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Cancelled);
-        assert_eq!(run(3).unwrap().values, Array2::<f32>::zeros((3, 512)));
-    }
 }
 
 #[test]

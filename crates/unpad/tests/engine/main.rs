@@ -1,6 +1,7 @@
 //! The recurrent engine against the oracle. `make test` runs it once for each SIMD level.
 
 mod cases;
+mod context;
 mod edges;
 mod gradients;
 mod inference;

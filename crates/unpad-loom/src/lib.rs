@@ -1,0 +1,1 @@
+//! It has only tests: `make test-loom`.
