@@ -8,7 +8,8 @@ _Array: TypeAlias = NDArray[Any]
 _Integers: TypeAlias = NDArray[np.int64]
 _Mask: TypeAlias = NDArray[np.bool_]
 _State: TypeAlias = tuple[_Array, _Array | None]
-_Module: TypeAlias = tuple[Sequence[str], Sequence[_Array], str | None, int]
+_Run: TypeAlias = tuple[tuple[str, int, int], Layout | None, _Mask | None]
+_Tensor: TypeAlias = Any
 _Direction: TypeAlias = tuple[Sequence[_Array], _Array | None]
 _Raw: TypeAlias = tuple[Any, int, str, Sequence[int]]
 
@@ -42,6 +43,8 @@ class Layout:
     ) -> Layout: ...
     @property
     def batch(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
 
 @final
 class Rnn:
@@ -61,15 +64,7 @@ class Rnn:
     def precision(self) -> str: ...
     def call_directly(self, x: object, lengths: object, state: object) -> tuple[_Array, Any] | None: ...
     def plan(self, layout: Layout) -> list[tuple[int, int, int, int]]: ...
-    def run(
-        self,
-        x: _Array,
-        layout: Layout,
-        state: _State | None,
-        reset: _Mask | None,
-        output: _Array,
-        threads: int | None = None,
-    ) -> _State: ...
+    def run(self, x: _Array, layout: Layout, state: _State | None, reset: _Mask | None, output: _Array) -> _State: ...
 
 @final
 class EmbeddedRnn:
@@ -117,20 +112,28 @@ class Streams:
     def advance(self, ids: _Integers, x: _Array, layout: Layout, reset: _Mask | None, output: _Array) -> None: ...
 
 @final
-class Tape:
-    def backward(
-        self,
-        module: _Module,
-        x: _Array,
-        output: _Array | None,
-        state: _State | None,
-        targets: Sequence[_Array | None],
-        wants_state: bool,
-    ) -> _State | None: ...
+class Tape: ...
 
+def connect_pytorch(exchange: object, plain_types: Sequence[type], plain_copy: Callable[[object], _Tensor]) -> bool: ...
 def forward(
-    module: _Module, x: _Array, layout: Layout, state: _State | None, reset: _Mask | None, output: _Array, record: bool
-) -> tuple[_State, Tape | None]: ...
+    run: _Run,
+    x: _Tensor,
+    state: Sequence[_Tensor],
+    weights: Sequence[_Tensor],
+    frozen: Rnn | None,
+    record: bool,
+    autocast: bool,
+    threads: int,
+) -> list[_Tensor]: ...
+def backward(
+    run: _Run,
+    tape: Tape,
+    x: _Tensor,
+    weights: Sequence[_Tensor],
+    incoming: Sequence[_Tensor | None],
+    wanted: tuple[bool, Sequence[bool], Sequence[bool]],
+    threads: int,
+) -> list[_Tensor | None]: ...
 def padded_layout(layout: Layout, batch_first: bool, total_length: int | None) -> tuple[Layout, _Integers]: ...
 def ragged_layout(layout: Layout) -> tuple[Layout, _Integers]: ...
 def packed_layout(layout: Layout, enforce_sorted: bool) -> tuple[Layout, _Integers, _Integers, _Integers]: ...

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 from unpad import _native
-from unpad.torch import _engine, _layers
+from unpad.torch import _autograd, _dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +22,13 @@ def engine(request, monkeypatch):
 
     for name in ("embedding", "rearrange", "reverse_sequence"):
         count(_native, name, name)
-    count(_engine, "_forward", "recurrence")
+    count(_native, "forward", "recurrence")
     is_exempt = request.node.get_closest_marker("without_engine")
     if not is_exempt:
-        monkeypatch.setattr(_layers, "in_pytorch", lambda *_: pytest.fail("a layer left its call to PyTorch"))
-        monkeypatch.setattr(_engine, "run_steps", lambda *_: pytest.fail("a gradient was left to PyTorch"))
+        monkeypatch.setattr(
+            _dispatch, "OBSERVERS", [lambda _, reason: reason and pytest.fail(f"PyTorch ran: {reason}")]
+        )
+        monkeypatch.setattr(_autograd, "run_steps", lambda *_: pytest.fail("a gradient was left to PyTorch"))
     torch.manual_seed(0)
     yield calls
     assert is_exempt or calls, "the engine did not run"

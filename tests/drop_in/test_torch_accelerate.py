@@ -30,7 +30,7 @@ def test_a_model_keeps_its_parameters_hooks_and_optimiser_and_can_go_back(engine
         model(*tagger_inputs()).square().mean().backward()
         optimiser.step()
     assert_close(ours.state_dict(), stock.state_dict())
-    assert len(calls) == 3 and engine == {"embedding": 3, "recurrence": 6}
+    assert len(calls) == 3 and engine == {"recurrence": 6}
     assert [type(m) for m in restore(ours).modules()] == [type(m) for m in stock.modules()]
     assert not accelerated(ours)
 

@@ -99,7 +99,7 @@ def test_autocast_takes_mixed_dtypes_and_rounds_no_state():
 
 def test_pytorchs_thread_count_is_used(monkeypatch):
     seen, forward, before = [], _native.forward, torch.get_num_threads()
-    monkeypatch.setattr(_native, "forward", lambda module, *rest: seen.append(module[3]) or forward(module, *rest))
+    monkeypatch.setattr(_native, "forward", lambda *arguments: seen.append(arguments[-1]) or forward(*arguments))
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
         unpad.torch.GRU(3, 4)(torch.ones(2, 3))

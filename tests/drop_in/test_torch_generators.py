@@ -27,7 +27,7 @@ def build(package, name, case):
     return getattr(package, name)(*case.constructor_input.args, **case.constructor_input.kwargs).double()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES[:-1], pytest.param(NAMES[-1], marks=pytest.mark.without_engine)])
 def test_inputs(name):
     for case in generated(name, "module_inputs_func"):
         stock, ours, given = build(nn, name, case), build(unpad.torch, name, case), case.forward_input

@@ -109,13 +109,16 @@ def test_reversal():
     ],
     ids=str,
 )
-def test_embedding_is_pytorchs(options, dtype):
+@pytest.mark.without_engine
+def test_embedding_is_pytorchs(options, dtype, engine):
     stock, ids = nn.Embedding(30, 5, **options, dtype=dtype), torch.randint(30, (7, 6)).t()
     ours = twin(stock)
     for indices in (ids, ids.int(), ids[0, :1] if stock.sparse else ids[0, 0], ids[:0]):
         assert_close(*[[*with_gradients([m(indices)], m.weight), m.weight] for m in (ours, stock)])
+    assert bool(engine) == ("max_norm" in options), "PyTorch's own lookup is as fast"
 
 
+@pytest.mark.without_engine
 def test_embedding_keeps_a_batch_packed():
     table = unpad.torch.Embedding.from_pretrained(torch.randn(9, 2))
     packed = pack(rnn, torch.randint(9, (5, 4)))

@@ -47,4 +47,9 @@ impl Layout {
     fn batch(&self) -> usize {
         self.0.batch()
     }
+
+    #[getter]
+    fn steps(&self) -> usize {
+        self.0.steps()
+    }
 }

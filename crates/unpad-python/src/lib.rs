@@ -5,6 +5,7 @@
 mod convert;
 mod cuda;
 mod direct;
+mod dlpack;
 mod files;
 mod layout;
 mod memory;
@@ -13,6 +14,7 @@ mod operators;
 mod rnn;
 mod sequence_rnn;
 mod streams;
+mod tensor;
 mod train;
 
 use pyo3::prelude::*;
@@ -51,6 +53,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<streams::Streams>()?;
     module.add_class::<train::Tape>()?;
     module.add_function(wrap_pyfunction!(train::forward, module)?)?;
+    module.add_function(wrap_pyfunction!(train::backward, module)?)?;
+    module.add_function(wrap_pyfunction!(tensor::connect_pytorch, module)?)?;
     module.add_function(wrap_pyfunction!(files::load, module)?)?;
     module.add_function(wrap_pyfunction!(files::from_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(files::save, module)?)?;

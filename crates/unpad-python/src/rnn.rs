@@ -68,7 +68,7 @@ impl From<TypedRnn> for Rnn {
 }
 
 impl Rnn {
-    fn computing_in<T: Real>(&self) -> PyResult<&unpad::Rnn<T>> {
+    pub fn computing_in<T: Real>(&self) -> PyResult<&unpad::Rnn<T>> {
         if let Some(rnn) = self.own.get().or_else(|| self.other.get()?.get()) {
             return Ok(rnn);
         }
@@ -177,7 +177,6 @@ impl Rnn {
         self.own.get().and_then(|rnn| crate::direct::call(rnn, x, lengths, state)).transpose()
     }
 
-    #[pyo3(signature = (x, layout, state, reset, output, threads = None))]
     fn run<'py>(
         &self,
         x: AnyArray<'py>,
@@ -185,7 +184,6 @@ impl Rnn {
         state: Option<StateArrays>,
         reset: Option<PyReadonlyArrayDyn<bool>>,
         output: AnyArray,
-        threads: Option<usize>,
     ) -> PyResult<StateObjects<'py>> {
         let py = x.py();
         by_float!(x, E => {
@@ -193,7 +191,7 @@ impl Rnn {
             let mut state = state.as_ref().map_or_else(|| rnn.default_state(layout.0.batch()).raise(), state_from)?;
             let (x, mut output) = (read::<E>(&x)?, write::<E>(&output)?);
             let (batch, output) = (batch(&x, &layout.0, &reset), output.as_array_mut());
-            released(py, || on_threads(threads, || rnn.run_into(batch, output, &mut state)))?;
+            released(py, || rnn.run_into(batch, output, &mut state))?;
             Ok(state_into(py, state))
         })
     }

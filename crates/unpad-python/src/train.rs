@@ -1,31 +1,112 @@
 //! `unpad::Stack`, on weights that PyTorch owns. Every call borrows them afresh, so none is ever stale.
 
+use std::borrow::Cow;
+
 use numpy::PyReadonlyArrayDyn;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use unpad::{Gradients, Real, Stack};
+use unpad::ndarray::{Array3, ArrayBase, Axis, CowArray, Dimension, IxDyn, RawData};
+use unpad::{Activation, Batch, Cell, Gradients, Stack, State, Weights};
+use unpad_model::layout::Placement;
+use unpad_model::memory::mapped;
 
 use crate::convert::*;
 use crate::layout::Layout;
-use crate::rnn::Typed;
+use crate::rnn::{Rnn, Typed};
+use crate::tensor::{Compute, Float, NewTensor, Tensor};
 
-/// `(names, arrays, nonlinearity, threads)`
+/// PyTorch's `mode`, the layers and the directions.
 #[derive(FromPyObject)]
-pub struct Module<'py>(Vec<PyBackedStr>, Vec<AnyArray<'py>>, Option<PyBackedStr>, usize);
+struct Structure(PyBackedStr, usize, usize);
 
-impl Module<'_> {
-    /// Runs `work` on the stack, without the GIL and on the module's number of threads.
-    fn with_stack<T: Real + numpy::Element, R: Send>(
+/// The structure, the layout and the resets. Without a layout the call is a cell's: its tensors lack their first axis.
+#[derive(FromPyObject)]
+pub struct Run<'py>(Structure, Option<Bound<'py, Layout>>, Option<PyReadonlyArrayDyn<'py, bool>>);
+
+impl Structure {
+    fn stack<'a, T: Compute>(&self, tensors: &'a [Tensor]) -> PyResult<Stack<'a, T>> {
+        fn values<'a, T: Compute, D: Dimension>(tensor: &'a Tensor) -> PyResult<CowArray<'a, T, D>> {
+            ranked("a weight", tensor.values()?)
+        }
+        let &Self(ref mode, layers, directions) = self;
+        let cell = match &**mode {
+            "LSTM" => Cell::lstm(),
+            "GRU" => Cell::gru(),
+            "RNN_TANH" => Cell::simple(Activation::Tanh),
+            "RNN_RELU" => Cell::simple(Activation::Relu),
+            _ => return Err(PyValueError::new_err(format!("the mode {:?} is not one of PyTorch's.", &**mode))),
+        };
+        let count = layers.saturating_mul(directions);
+        let fits = |each: &usize| count.checked_mul(*each) == Some(tensors.len());
+        let Some(each) = (2..=5).find(fits) else {
+            return Err(PyValueError::new_err(format!("{} weights cannot be those of {count} cells.", tensors.len())));
+        };
+        let all = tensors.chunks(each).enumerate().map(|(index, own)| {
+            let mut weights = Weights::new(cell, values(&own[0])?, values(&own[1])?);
+            weights.reverse = index % directions == 1;
+            if each >= 4 {
+                (weights.bias_ih, weights.bias_hh) = (Some(values(&own[2])?), Some(values(&own[3])?));
+            }
+            if each % 2 == 1 {
+                weights.weight_hr = Some(values(&own[each - 1])?);
+            }
+            Ok(weights)
+        });
+        Stack::new(all.collect::<PyResult<_>>()?).raise()
+    }
+}
+
+/// Where a call's weights are.
+enum Source<'a, T: 'static> {
+    Frozen(&'a unpad::Rnn<T>),
+    Borrowed(Stack<'a, T>),
+}
+
+/// A [`Run`] on an input.
+struct Opened<'a> {
+    layout: Cow<'a, unpad::Layout>,
+    is_cell: bool,
+}
+
+impl<'a> Opened<'a> {
+    fn new(run: &'a Run, x: &Tensor) -> PyResult<Self> {
+        let layout = match (&run.1, x.shape()) {
+            (Some(layout), _) => Cow::Borrowed(&layout.get().0),
+            (None, &[batch, _]) => Cow::Owned(unpad::Layout::of_padded::<usize>(&[1, batch], false, None).raise()?),
+            (None, shape) => return Err(PyValueError::new_err(format!("a cell's input has shape {shape:?}."))),
+        };
+        Ok(Self { layout, is_cell: run.1.is_none() })
+    }
+
+    /// `array` with the first axis that a cell's tensors lack.
+    fn whole<S: RawData>(&self, array: ArrayBase<S, IxDyn>) -> ArrayBase<S, IxDyn> {
+        if self.is_cell { array.insert_axis(Axis(0)) } else { array }
+    }
+
+    /// A `state` of zeros, with a copy of each of the `parts` that is given in its place.
+    fn state<'t, T: Compute>(
         &self,
-        py: Python,
-        work: impl FnOnce(&Stack<T>) -> unpad::Result<R> + Send,
-    ) -> PyResult<R> {
-        let Self(names, arrays, activation, threads) = self;
-        let arrays = arrays.iter().map(read::<T>).collect::<PyResult<Vec<_>>>()?;
-        let named = names.iter().zip(arrays.iter().map(|array| array.as_array()));
-        let stack = Stack::from_state_dict(named, "", nonlinearity(activation.as_deref())?).raise()?;
-        released(py, || on_threads(Some(*threads), || work(&stack)))
+        mut state: State<T>,
+        parts: impl ExactSizeIterator<Item = Option<&'t Tensor<'t>>>,
+    ) -> PyResult<State<T>> {
+        if parts.len() != 0 && parts.len() != 1 + usize::from(state.c.is_some()) {
+            return Err(PyValueError::new_err(format!("the state cannot have {} parts.", parts.len())));
+        }
+        for (own, given) in std::iter::once(&mut state.h).chain(&mut state.c).zip(parts) {
+            if let Some(given) = given {
+                let values = given.values()?;
+                *own = mapped(ranked("the state", self.whole(values.view()))?, |value| value).raise()?;
+            }
+        }
+        Ok(state)
+    }
+
+    fn state_tensors<T: Compute>(&self, state: State<T>) -> impl Iterator<Item = NewTensor<T>> {
+        std::iter::once(state.h).chain(state.c).map(|part: Array3<T>| {
+            let shape = part.raw_dim();
+            NewTensor::from_array(part, &shape.slice()[usize::from(self.is_cell)..])
+        })
     }
 }
 
@@ -44,62 +125,108 @@ impl From<unpad::Tape<f64>> for Tape {
     }
 }
 
-/// The final state, and a tape if `record`.
+/// The output unless the call is a cell's, the final state's parts, and the tape if `record`.
+///
+/// `frozen` is the same weights, packed. The tensors may only differ in type under `autocast`.
 #[pyfunction]
+#[allow(clippy::too_many_arguments, reason = "Python takes longer to group them than a small call takes")]
 pub fn forward<'py>(
-    module: Module,
-    x: AnyArray<'py>,
-    layout: &Layout,
-    state: Option<StateArrays>,
-    reset: Option<PyReadonlyArrayDyn<bool>>,
-    output: AnyArray,
+    py: Python<'py>,
+    run: Run,
+    x: Tensor,
+    state: Vec<Tensor>,
+    weights: Vec<Tensor>,
+    frozen: Option<&Rnn>,
     record: bool,
-) -> PyResult<(StateObjects<'py>, Option<Tape>)> {
-    let py = x.py();
-    by_real!(is_f64(&x), T => {
-        let state = state.as_ref().map(state_from::<T>).transpose()?;
-        let (x, mut output) = (read::<T>(&x)?, write::<T>(&output)?);
-        let (batch, output) = (batch(&x, &layout.0, &reset), output.as_array_mut());
-        let (state, tape) = module.with_stack(py, |stack| {
-            let mut state = state.map_or_else(|| stack.zero_state(layout.0.batch()), Ok)?;
-            let tape = match record {
-                true => Some(stack.record_into(batch, output, &mut state)?),
-                false => stack.run_into(batch, output, &mut state).map(|()| None)?,
-            };
-            Ok((state, tape))
+    autocast: bool,
+    threads: usize,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let floats = || state.iter().chain(&weights).map(|tensor| tensor.float);
+    if !autocast && floats().any(|float| float != x.float) {
+        return Err(PyBufferError::new_err("the tensors differ in dtype"));
+    }
+    let opened = Opened::new(&run, &x)?;
+    by_real!(floats().fold(x.float, Float::promoted) == Float::F64, T => {
+        let source = match frozen {
+            Some(rnn) if !record => Source::Frozen(rnn.computing_in::<T>()?),
+            _ => Source::Borrowed(run.0.stack::<T>(&weights)?),
+        };
+        let (zeros, width) = match &source {
+            Source::Frozen(rnn) => (rnn.zero_state(opened.layout.batch()), rnn.stack().output_size()),
+            Source::Borrowed(stack) => (stack.zero_state(opened.layout.batch()), stack.output_size()),
+        };
+        let values = x.values::<T>()?;
+        let batch = Batch::new(opened.whole(values.view()), &opened.layout);
+        let batch = run.2.iter().fold(batch, |batch, mask| batch.with_resets(mask.as_array()));
+        let mut last = opened.state(zeros.raise()?, state.iter().map(Some))?;
+        let mut output = NewTensor::<T>::new(&Vec::from_iter(opened.layout.leading_axes().chain([width])))?;
+        let rows = output.view_mut();
+        let tape = released(py, || {
+            on_threads(Some(threads), || match &source {
+                Source::Frozen(rnn) => rnn.run_into(batch, rows, &mut last).map(|()| None),
+                Source::Borrowed(stack) if record => stack.record_into(batch, rows, &mut last).map(Some),
+                Source::Borrowed(stack) => stack.run_into(batch, rows, &mut last).map(|()| None),
+            })
         })?;
-        Ok((state_into(py, state), tape.map(Tape::from)))
+
+        let mut results = Vec::with_capacity(4);
+        if !opened.is_cell {
+            results.push(output.finish(py, x.float)?);
+        }
+        for (index, part) in opened.state_tensors(last).enumerate() {
+            // Under autocast a state may be wider than the input. Rounded, it would lose small changes between calls.
+            results.push(part.finish(py, state.get(index).map_or(x.float, |given| given.float.promoted(x.float)))?);
+        }
+        if let Some(tape) = tape {
+            results.push(Bound::new(py, Tape::from(tape))?.into_any());
+        }
+        Ok(results)
     })
 }
 
-#[pymethods]
-impl Tape {
-    /// Fills `targets`, the input's gradient and then each parameter's, and returns the initial state's if it is wanted.
-    fn backward<'py>(
-        &self,
-        module: Module,
-        x: AnyArray<'py>,
-        output: Option<AnyArray>,
-        state: Option<StateArrays>,
-        targets: Vec<Option<AnyArray>>,
-        wants_state: bool,
-    ) -> PyResult<Option<StateObjects<'py>>> {
-        let py = x.py();
-        by_real!(is_f64(&x), T => {
-            let tape = self.0.get::<unpad::Tape<T>>().ok_or_else(|| PyTypeError::new_err("the tape has another type."))?;
-            let (x, output) = (read::<T>(&x)?, read_optional::<T>(&output)?);
-            let (x, output) = (x.as_array(), output.as_ref().map(|output| output.as_array()));
-            let state = state.as_ref().map(state_from::<T>).transpose()?;
-            let targets = targets.iter().map(|target| target.as_ref().map(write::<T>).transpose());
-            let mut targets = targets.collect::<PyResult<Vec<_>>>()?;
-            let mut views = targets.iter_mut().map(|target| target.as_mut().map(|array| array.as_array_mut()));
-            let (input, parameters) = (views.next().flatten(), views.collect());
-            let state = module.with_stack(py, |stack| {
-                let mut gradients = Gradients { input, state: wants_state.then(|| stack.zero_state(0)).transpose()?, parameters };
-                stack.backward(tape, x, output, state.as_ref(), &mut gradients)?;
-                Ok(gradients.state)
-            })?;
-            Ok(state.map(|state| state_into(py, state)))
-        })
-    }
+/// The gradients of `x`, the initial state's parts if it had any, and the weights, in the type of the arithmetic.
+///
+/// `wanted` says which to compute. `incoming` has the gradients of what [`forward`] returned, apart from the tape.
+#[pyfunction]
+#[allow(clippy::too_many_arguments, reason = "as for `forward`")]
+pub fn backward<'py>(
+    py: Python<'py>,
+    run: Run,
+    tape: &Tape,
+    x: Tensor,
+    weights: Vec<Tensor>,
+    incoming: Vec<Option<Tensor>>,
+    wanted: (bool, Vec<bool>, Vec<bool>),
+    threads: usize,
+) -> PyResult<Vec<Option<Bound<'py, PyAny>>>> {
+    let opened = Opened::new(&run, &x)?;
+    let (wants_x, wants_state, wants_weights) = wanted;
+    let (from_output, from_state) = incoming.split_at(usize::from(!opened.is_cell).min(incoming.len()));
+    by_real!(matches!(tape.0, Typed::F64(_)), T => {
+        let tape = tape.0.get::<unpad::Tape<T>>().expect("matched above");
+        let stack = run.0.stack::<T>(&weights)?;
+        let values = x.values::<T>()?;
+        let from_output = from_output.iter().flatten().next().map(Tensor::values::<T>).transpose()?;
+        let zeros = stack.zero_state(opened.layout.batch()).raise()?;
+        let from_state = opened.state(zeros, from_state.iter().map(Option::as_ref))?;
+
+        let room = |tensor: &Tensor, is_wanted: bool| is_wanted.then(|| NewTensor::<T>::new(tensor.shape())).transpose();
+        let mut to_x = room(&x, wants_x)?;
+        let to_weights = weights.iter().zip(wants_weights).map(|(weight, is_wanted)| room(weight, is_wanted));
+        let mut to_weights = to_weights.collect::<PyResult<Vec<_>>>()?;
+        let mut gradients = Gradients {
+            input: to_x.as_mut().map(|to_x| opened.whole(to_x.view_mut())),
+            state: wants_state.contains(&true).then(|| stack.zero_state(0)).transpose().raise()?,
+            parameters: to_weights.iter_mut().map(|to| to.as_mut().map(NewTensor::view_mut)).collect(),
+        };
+        let (input, from_output) = (opened.whole(values.view()), from_output.as_ref().map(|rows| rows.view()));
+        released(py, || {
+            on_threads(Some(threads), || stack.backward(tape, input, from_output, Some(&from_state), &mut gradients))
+        })?;
+
+        let mut parts = gradients.state.into_iter().flat_map(|state| opened.state_tensors(state));
+        let to_state = wants_state.iter().map(|&is_wanted| parts.next().filter(|_| is_wanted));
+        let all = std::iter::once(to_x).chain(to_state).chain(to_weights);
+        all.map(|gradient| gradient.map(|gradient| gradient.finish(py, T::FLOAT)).transpose()).collect()
+    })
 }

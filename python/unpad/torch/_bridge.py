@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._arrays import Array
 from . import _private
@@ -93,6 +93,18 @@ def is_plain(tensor: Tensor) -> bool:
 def is_plain_gradient(gradient: Tensor | None) -> bool:
     """False for a batch of gradients, as in a vectorised Jacobian."""
     return gradient is None or not (is_transformed() or _private.is_batch_of_gradients(gradient))
+
+
+def _plain_copy(tensor: object) -> Tensor:
+    """For the native module, of what it cannot read in place."""
+    if not isinstance(tensor, Tensor) or _private.has_own_dispatch(tensor) or tensor.layout is not torch.strided:
+        raise BufferError(f"a {type(tensor).__name__} does not hold its values in memory as a plain tensor does")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise BufferError("a tensor has no memory")
+    return tensor.detach().as_subclass(Tensor).clone()
+
+
+_private.connect(PLAIN_TYPES, _plain_copy)
 
 
 class _Exported:

@@ -1,20 +1,21 @@
 """The CUDA path, for calls that need no derivative."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from .. import _native
 from .._arrays import vector
 from . import _layouts
-from ._bridge import PLAIN_TYPES, ArgumentError, mode_obstacle, padding, plain
+from ._bridge import PLAIN_TYPES, ArgumentError, mode_obstacle, padding, plain, profiled
+from ._call import Call
+from ._steps import by_field
 
 _DEVICE_TYPE = "cuda"
 _LAYER_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 _DTYPE_NAMES = {getattr(torch, name): name for name in _NAMES.split()}
 
@@ -74,46 +75,27 @@ def _raw(name: str, tensor: Tensor | None, device: torch.device, dtype: torch.dt
     return tensor, tensor.data_ptr(), _DTYPE_NAMES[tensor.dtype], tensor.shape
 
 
-def _directions(module: nn.RNNBase, weights: Sequence[Any]) -> list[tuple[list[Any], list[Any]]]:
-    """PyTorch's flat list of weights, by direction, with None for those that the module lacks."""
-    flat, optional = iter(weights), (module.bias, module.bias, module.proj_size > 0)
-    count = module.num_layers * (1 + module.bidirectional)
-    return [([next(flat), next(flat)], [next(flat) if has else None for has in optional]) for _ in range(count)]
+def takes(call: Call) -> bool:
+    """Whether `layer` runs this call of a layer."""
+    if not _enabled or call.dropout or call.reset is not None:
+        return False
+    return serves(call.x, *call.state, *call.weights) and call.x.dtype in _LAYER_TYPES
 
 
-def layer(module: nn.RNNBase, input: Any, hx: Any, lengths: Any) -> Any:
-    """The `forward` of `LSTM`, `GRU` and `RNN`. None leaves the call to PyTorch, or to the code that refuses it."""
-    packed, is_lstm = isinstance(input, PackedSequence), module.mode == "LSTM"
-    x = input.data if packed else input
-    if not serves(x) or (module.training and module.dropout > 0 and module.num_layers > 1):
-        return None
-    states = [] if hx is None else list(hx) if is_lstm and isinstance(hx, tuple | list) else [hx]
-    weights = [getattr(module, name) for name in module._flat_weights_names]
-    if not serves(x, *states, *weights) or x.dtype not in _LAYER_TYPES:
-        return None
-    if x.dim() not in ((2,) if packed else (2, 3)) or (packed and lengths is not None):
-        return None
-    if hx is not None and (len(states) != 1 + is_lstm or any(state is None for state in states)):
-        return None
-
-    unbatched = not packed and x.dim() == 2
-    if unbatched:
-        x, states = x.unsqueeze(1), [state.unsqueeze(1) for state in states]
-        lengths = None if lengths is None else torch.as_tensor(lengths).reshape(-1)
-    layout = _layouts.packed(input) if packed else _layouts.padded(x, lengths, module.batch_first and not unbatched)
-    device = x.device
+def layer(call: Call) -> list[Tensor]:
+    device, (mode, _, directions) = call.x.device, call.structure
     cast = torch.get_autocast_dtype(_DEVICE_TYPE) if torch.is_autocast_enabled(_DEVICE_TYPE) else None
-    raw_weights = [_raw(*named, device, cast) for named in zip(module._flat_weights_names, weights, strict=True)]
-    h, c, *_ = [_raw("hx", state, device, torch.float32) for state in states] + [None, None]
-    description = (module.mode, bool(module.bidirectional), _directions(module, raw_weights))
+    weights = []
+    for fields in by_field(call.structure, call.weights):
+        raw = [_raw(name, fields.get(name), device, cast) for name in _FIELDS]
+        weights.append((raw[:2], raw[2:]))
+    h, c, *_ = [_raw("hx", part, device, torch.float32) for part in call.state] + [None, None]
+    arguments = (mode, directions == 2, weights), _raw("the input", call.x, device, cast), _layouts.of_call(call)
     try:
-        output, *last = _gpu(device).rnn(description, _raw("the input", x, device, cast), layout, h and (h, c))
+        output, *last = profiled(mode.lower(), _gpu(device).rnn, *arguments, h and (h, c))
     except ValueError as error:
         raise ArgumentError(error) from None
-    last = [state.to(output.dtype) for state in last[: 1 + is_lstm]]
-    if unbatched:
-        output, last = output.squeeze(1), [state.squeeze(1) for state in last]
-    return input._replace(data=output) if packed else output, tuple(last) if is_lstm else last[0]
+    return [output, *[part.to(output.dtype) for part in last[: 1 + (mode == "LSTM")]]]
 
 
 def rearranged(x: Tensor, source: _native.Layout, target: _native.Layout, padding_value: float) -> Tensor:

@@ -10,13 +10,24 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _native
 from .._arrays import Array, integers
 from . import _cuda
-from ._bridge import PUBLIC_MODULE, as_in_pytorch, check_floats, is_plain, is_served, uncompiled, view, writable_view
+from ._bridge import (
+    PUBLIC_MODULE,
+    as_in_pytorch,
+    check_floats,
+    is_plain,
+    is_served,
+    profiled,
+    uncompiled,
+    view,
+    writable_view,
+)
 from ._fallback import as_leaf
 
 
 def _look_up(indices: Array, table: Array, max_norm: float | None = None, norm_type: float = 2.0) -> Tensor:
     output = np.empty((*indices.shape, table.shape[1]), table.dtype)
-    _native.embedding(indices, table, None, max_norm, norm_type, max_norm is not None, output, torch.get_num_threads())
+    is_rescaled, threads = max_norm is not None, torch.get_num_threads()
+    profiled("embedding", _native.embedding, indices, table, None, max_norm, norm_type, is_rescaled, output, threads)
     return torch.from_numpy(output)
 
 
@@ -60,7 +71,7 @@ def _forward(module: Any, input: Any) -> Any:
         return PackedSequence(_forward(module, input.data), *input[1:])
     if (rows := _cuda.embedding(module, input)) is not None:
         return rows
-    if torch.compiler.is_dynamo_compiling() or not is_served(input):
+    if module.max_norm is None or torch.compiler.is_dynamo_compiling() or not is_served(input):
         return as_leaf(module, input) if isinstance(input, fx.Proxy) else module._in_pytorch(input)
     return _on_engine(module, input)
 
@@ -83,13 +94,15 @@ def _on_engine(module: Any, input: Tensor) -> Any:
 
 
 class Embedding(nn.Embedding):
-    """`torch.nn.Embedding` on unpad's engine. It also takes a `PackedSequence` of indices, and then returns one."""
+    """`torch.nn.Embedding`, with `max_norm` on unpad's engine. Given a `PackedSequence` of indices, it returns one."""
 
     __module__ = PUBLIC_MODULE
     _in_pytorch = as_in_pytorch(nn.Embedding.forward)
 
     def forward(self, input: Tensor) -> Tensor:
         """The rows at `input`, `[..., embedding_dim]`. With `max_norm`, each is first rescaled once, in the table."""
-        if not torch.jit.is_scripting():
-            return cast(Tensor, _forward(self, input))
+        if not torch.jit.is_scripting():  # noqa: SIM102 TorchScript only skips a block with this very test.
+            # A lookup alone is as fast in PyTorch.
+            if self.max_norm is not None or type(input) is not Tensor:
+                return cast(Tensor, _forward(self, input))
         return self._in_pytorch(input)

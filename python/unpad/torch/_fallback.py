@@ -1,4 +1,4 @@
-"""A layer's call on PyTorch's own code: off the CPU, under `torch.func`, and under tracing or export."""
+"""A call on PyTorch's own code: off the CPU, under `torch.func`, and under tracing or export."""
 
 from typing import Any
 
@@ -6,31 +6,66 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from . import _layouts
+from . import _layouts, _private
 from ._bridge import ArgumentError, is_exporting, is_transformed
+from ._call import Call, Counts, State, as_state, close_layer, open_layer
 from ._onnx import run_nodes
-from ._steps import Structure, run_steps
+from ._steps import run_steps
 
 _STOCK: dict[str, Any] = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": nn.RNN}
 
 
-def structure_of(layer: Any) -> Structure:
-    width = layer.proj_size or layer.hidden_size
-    return Structure(layer.mode, layer._flat_weights_names, layer.num_layers, 2 if layer.bidirectional else 1, width)
-
-
-def as_leaf(module: nn.Module, proxy: fx.Proxy, *arguments: Any, **options: Any) -> Any:
+def as_leaf(module: nn.Module, proxy: fx.Proxy, *arguments: object, **options: object) -> Any:
     """Records a call for `torch.fx`, which only treats PyTorch's own classes as leaves."""
     tracer: Any = proxy.tracer
     return tracer.create_proxy("call_module", tracer.path_of_module(module), (proxy, *arguments), options)
 
 
-def _as_state(parts: Any) -> Any:
-    return parts[0] if len(parts) == 1 else tuple(parts)
+def in_pytorch(
+    layer: nn.RNNBase, input: Tensor | PackedSequence, hx: State | None, lengths: Counts | None, reset: object
+) -> Any:
+    """A layer's `forward`. A call that PyTorch has too goes to it as it came."""
+    if isinstance(input, fx.Proxy):
+        options = {name: value for name, value in (("lengths", lengths), ("reset", reset)) if value is not None}
+        return as_leaf(layer, input, hx, **options)
+    if isinstance(input, PackedSequence):
+        _check_packed(input, reset is not None)
+    if lengths is None and reset is None:
+        return _STOCK[layer.mode].forward(layer, input, hx)
+    call = open_layer(layer, input, hx, lengths, reset)
+    return close_layer(layer, input, call, run(layer, call))
 
 
-def _parts(hx: Any) -> list[Any]:
-    return [None, None] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
+def run(module: Any, call: Call) -> list[Tensor]:
+    """A `call` of a layer or a cell."""
+    if call.is_cell:
+        return _parts(module._in_pytorch(call.x, as_state(call.state) if call.state else None))
+    if call.packed is not None:
+        _check_packed(call.packed, call.reset is not None)
+        y, *state = _stock(module, call.packed, call.state)
+        return [y.data, *state]
+    if not call.batch_first:
+        return _time_first(module, call)
+    reset = None if call.reset is None else call.reset.t()
+    y, *state = _time_first(module, call._replace(x=call.x.transpose(0, 1), batch_first=False, reset=reset))
+    return [y.transpose(0, 1), *state]
+
+
+def _parts(state: State) -> list[Tensor]:
+    return [state] if isinstance(state, Tensor) else list(state)
+
+
+def _stock(layer: nn.RNNBase, input: Tensor | PackedSequence, state: list[Tensor]) -> list[Any]:
+    y, final = _STOCK[layer.mode].forward(layer, input, as_state(state) if state else None)
+    return [y, *_parts(final)]
+
+
+def _check_packed(sequence: PackedSequence, has_reset: bool) -> None:
+    if has_reset or _layouts.has_empty(sequence):
+        raise NotImplementedError(
+            "PyTorch's own code takes this call, and cannot serve a PackedSequence with a reset or a sequence of "
+            "length 0. Pass a padded tensor and lengths."
+        )
 
 
 def _check_lengths(x: Tensor, lengths: Tensor) -> None:
@@ -43,56 +78,31 @@ def _check_lengths(x: Tensor, lengths: Tensor) -> None:
         raise ArgumentError(f"lengths must be {batch} whole numbers, each from 0 to {steps}.")
 
 
-def _time_first(layer: Any, x: Tensor, hx: Any, lengths: Tensor | None, reset: Tensor | None) -> Any:
-    """`x` is `[time, batch, features]`, and there are `lengths` or a `reset`."""
-    layer._update_flat_weights()
-    is_tracing = torch.jit.is_tracing()  # type: ignore[no-untyped-call]
+def _time_first(layer: nn.RNNBase, call: Call) -> list[Tensor]:
+    """`call.x` is `[time, batch, features]`."""
+    x, lengths, reset = call.x, call.lengths, call.reset
+    if lengths is None and reset is None:
+        y, *state = _stock(layer, x.transpose(0, 1) if layer.batch_first else x, call.state)
+        return [y.transpose(0, 1) if layer.batch_first else y, *state]
+
+    lengths = lengths if lengths is None or isinstance(lengths, Tensor) else torch.as_tensor(lengths)
+    is_tracing = _private.is_jit_tracing()
     is_symbolic = is_tracing or torch.compiler.is_compiling()
     if lengths is not None and not is_symbolic:
         _check_lengths(x, lengths)
     if reset is not None and (is_tracing or is_exporting()):
         raise NotImplementedError("a call with reset cannot be traced or exported: no standard operator takes one.")
-    if hx is not None and not is_tracing:
-        layer.check_forward_args(x.transpose(0, 1) if layer.batch_first else x, hx, None)
 
     if lengths is not None and reset is None:
         if is_tracing or not (is_symbolic or is_transformed() or lengths.numel() == 0 or lengths.min() == 0):
-            packed = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
-            y, state = _STOCK[layer.mode].forward(layer, packed, hx)
-            return pad_packed_sequence(y, total_length=x.size(0))[0], state
+            y, *state = _stock(layer, pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False), call.state)
+            return [pad_packed_sequence(y, total_length=x.size(0))[0], *state]
         if torch.onnx.is_in_onnx_export():
-            y, parts = run_nodes(structure_of(layer), x, _parts(hx), layer._flat_weights, lengths)
-            return y, _as_state(parts)
+            y, state = run_nodes(call.structure, x, call.state, call.weights, lengths)
+            return [y, *state]
 
-    if reset is not None and reset.shape != x.shape[:2]:
-        raise ValueError("reset must have the shape of the input without its features.")
     steps = torch.arange(len(x), device=x.device)[:, None]
     live = (steps < (len(x) if lengths is None else lengths.to(x.device))).expand(x.shape[:2])
     reset = None if reset is None else reset.to(x.device, torch.bool)
-    dropout = layer.dropout if layer.training else 0.0
-    y, parts = run_steps(structure_of(layer), x, _parts(hx), layer._flat_weights, live, reset, dropout)
-    return y, _as_state(parts)
-
-
-def in_pytorch(layer: Any, input: Any, hx: Any, lengths: Any, reset: Any) -> Any:
-    if isinstance(input, fx.Proxy):
-        options = {name: value for name, value in (("lengths", lengths), ("reset", reset)) if value is not None}
-        return as_leaf(layer, input, hx, **options)
-    if isinstance(input, PackedSequence) and (reset is not None or _layouts.has_empty(input)):
-        raise NotImplementedError(
-            "PyTorch's own code takes this call, and cannot serve a PackedSequence with a reset or a sequence of "
-            "length 0. Pass a padded tensor and lengths."
-        )
-    if lengths is None and reset is None:
-        return _STOCK[layer.mode].forward(layer, input, hx)
-
-    lengths, reset = [v if v is None or isinstance(v, Tensor) else torch.as_tensor(v) for v in (lengths, reset)]
-    if input.dim() == 2:
-        hx = None if hx is None else _as_state([part.unsqueeze(1) for part in _parts(hx)])
-        lengths, reset = None if lengths is None else lengths.reshape(1), None if reset is None else reset[:, None]
-        y, state = _time_first(layer, input.unsqueeze(1), hx, lengths, reset)
-        return y.squeeze(1), _as_state([part.squeeze(1) for part in _parts(state)])
-    if not layer.batch_first:
-        return _time_first(layer, input, hx, lengths, reset)
-    y, state = _time_first(layer, input.transpose(0, 1), hx, lengths, None if reset is None else reset.t())
-    return y.transpose(0, 1), state
+    y, state = run_steps(call.structure, x, call.state, call.weights, live, reset, call.dropout)
+    return [y, *state]

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from .. import _native
 from . import _private
 from ._bridge import check_model, view
-from ._engine import NONLINEARITIES, compute_type
-from ._steps import Structure
+from ._steps import Structure, by_field
 
 M = TypeVar("M", bound=nn.Module)
+
+_NONLINEARITIES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
 
 class _Packed(NamedTuple):
@@ -29,6 +31,16 @@ class Freezable:
 _FROZEN: WeakKeyDictionary[nn.Module, _Packed | None] = WeakKeyDictionary()
 
 
+def _pack(structure: Structure, weights: Sequence[Tensor]) -> _native.Rnn:
+    dtype = torch.promote_types(weights[0].dtype, torch.float32)
+    arrays = []
+    for index, fields in enumerate(by_field(structure, weights)):
+        layer, is_reverse = divmod(index, structure.directions)
+        suffix = f"_l{layer}_reverse" if is_reverse else f"_l{layer}"
+        arrays += [(field + suffix, view(weight.to(dtype))) for field, weight in fields.items()]
+    return _native.Rnn.from_state_dict(arrays, "", _NONLINEARITIES.get(structure.mode))
+
+
 def packed_weights(module: nn.Module, structure: Structure, weights: Sequence[Tensor]) -> _native.Rnn | None:
     """Those of a frozen module. They are packed again after any change that PyTorch tracks."""
     if not _FROZEN or module not in _FROZEN:
@@ -36,10 +48,8 @@ def packed_weights(module: nn.Module, structure: Structure, weights: Sequence[Te
     stamps = [(w.data_ptr(), w.shape, w.stride(), 0 if w.is_inference() else _private.version(w)) for w in weights]
     packed = _FROZEN.get(module)
     if packed is None or packed.stamps != stamps:
-        sources, dtype = [weight.detach() for weight in weights], compute_type(weights[0])
-        arrays = [(name, view(weight.to(dtype))) for name, weight in zip(structure.names, sources, strict=True)]
-        rnn = _native.Rnn.from_state_dict(arrays, "", NONLINEARITIES.get(structure.mode))
-        packed = _FROZEN[module] = _Packed(rnn, stamps, sources)
+        sources = [weight.detach() for weight in weights]
+        packed = _FROZEN[module] = _Packed(_pack(structure, sources), stamps, sources)
     return packed.rnn
 
 

@@ -9,6 +9,12 @@ from torch.nn.utils.rnn import PackedSequence
 from .._arrays import optional_vector, vector
 from .._native import Layout
 from ._bridge import ArgumentError, plain
+from ._call import Call
+
+
+def of_call(call: Call) -> Layout:
+    """Of a layer's call."""
+    return padded(call.x, call.lengths, call.batch_first) if call.packed is None else packed(call.packed)
 
 
 class AxesError(ArgumentError, IndexError):

@@ -18,10 +18,11 @@ def _stacked(mode: str, directions: list[dict[str, Tensor]], *fields: str) -> Te
 
 
 def run_nodes(
-    structure: Structure, x: Tensor, state: Sequence[Tensor | None], weights: Sequence[Tensor], lengths: Tensor
+    structure: Structure, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], lengths: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """`x` is `[time, batch, features]`, and `state` is `h` and `c`."""
-    mode, _, layers, directions, width = structure
+    """`x` is `[time, batch, features]`, and `state` is `h` and `c`, or empty."""
+    mode, layers, directions = structure
+    width = weights[1].shape[1]
     fields, parts = by_field(structure, weights), 2 if mode == "LSTM" else 1
     if "weight_hr" in fields[0]:
         raise NotImplementedError("an LSTM with proj_size cannot be exported: ONNX's has no projection.")
@@ -38,7 +39,7 @@ def run_nodes(
         inputs = [x, _stacked(mode, own, "weight_ih"), _stacked(mode, own, "weight_hh"), bias, lengths.int()]
         y, *final = torch.onnx.ops.symbolic_multi_out(
             f"::{mode.partition('_')[0]}",
-            [*inputs, *[part[span] for part in state if part is not None]],
+            [*inputs, *[part[span] for part in state]],
             attributes,
             dtypes=[x.dtype] * (1 + parts),
             shapes=[[steps, directions, batch, width], *[[directions, batch, width]] * parts],
@@ -47,4 +48,4 @@ def run_nodes(
         finals.append(final)
     # ONNX Runtime zeroes the state of a sequence of length 0.
     is_empty, results = (lengths == 0)[:, None], [torch.cat(part) for part in zip(*finals, strict=True)]
-    return x, [new if old is None else old.where(is_empty, new) for new, old in zip(results, state, strict=False)]
+    return x, [old.where(is_empty, new) for new, old in zip(results, state, strict=True)] if state else results

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from .. import _native
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 MISSING: list[str] = []
@@ -49,6 +51,18 @@ _find("Tensor._version")
 _set_frame_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 _FrameStrategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+_exchange_table = _find("Tensor.__dlpack_c_exchange_api__")
+
+
+def connect(plain_types: tuple[type, ...], plain_copy: Callable[[object], Tensor]) -> None:
+    """Lets the native module read and make tensors."""
+    if not _native.connect_pytorch(_exchange_table, plain_types, plain_copy):
+        MISSING.append("version 1 of DLPack's exchange table")
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether its class gives PyTorch's kernels another meaning, and its memory with them."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def has_tracing_mode() -> bool:

@@ -13,18 +13,14 @@ class Structure(NamedTuple):
 
     mode: str
     """PyTorch's: "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"."""
-    names: Sequence[str]
-    """PyTorch's key for each weight."""
     layers: int
     directions: int
-    width: int
-    """Of `h`."""
 
 
 def by_field(structure: Structure, weights: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-    """Each direction's weights, by their names without the layer's suffix."""
+    """Each direction's weights, by PyTorch's names for them without the layer's suffix."""
     each = len(weights) // (structure.layers * structure.directions)
-    fields = [name.partition("_l")[0] for name in structure.names[:each]]
+    fields = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * (each >= 4), *["weight_hr"] * (each % 2)]
     return [dict(zip(fields, weights[first : first + each], strict=True)) for first in range(0, len(weights), each)]
 
 
@@ -61,17 +57,18 @@ def _direction(
 def run_steps(
     structure: Structure,
     x: Tensor,
-    state: Sequence[Tensor | None],
+    state: Sequence[Tensor],
     weights: Sequence[Tensor],
     live: Tensor,
     reset: Tensor | None,
     dropped: float = 0.0,
 ) -> tuple[Tensor, list[Tensor]]:
-    """`x` is `[time, batch, features]`, the two masks `[time, batch]`, and `state` is `h` and `c`."""
-    mode, _, layers, directions, width = structure
+    """`x` is `[time, batch, features]`, the two masks `[time, batch]`, and `state` is `h` and `c`, or empty."""
+    mode, layers, directions = structure
+    width = weights[1].shape[1]
     count, fields = layers * directions, by_field(structure, weights)
     sizes = [width, weights[0].shape[0] // 4] if mode == "LSTM" else [width]
-    initial = [x.new_zeros(count, x.shape[1], n) if s is None else s for s, n in zip(state, sizes, strict=False)]
+    initial = state or [x.new_zeros(count, x.shape[1], size) for size in sizes]
     live = live[..., None]
     reset = torch.zeros_like(live) if reset is None else reset[..., None] & live
     x, finals = x.where(live, 0), []

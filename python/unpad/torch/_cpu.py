@@ -1,0 +1,56 @@
+"""A call on the CPU's engine."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._arrays import mask
+from . import _engine, _layouts
+from ._autograd import recorded
+from ._bridge import plain
+from ._call import Call
+from ._engine import Run
+from ._frozen import packed_weights
+from ._moves import between, rearranged
+
+
+def run(module: nn.Module, call: Call) -> list[Tensor]:
+    if call.is_cell:
+        return _run(Run(call.structure, None, None), call.x, call.state, call.weights, module)
+    layout = _layouts.of_call(call)
+    reset = None if call.reset is None else mask("reset", plain(call.reset))
+    if not call.dropout:
+        return _run(Run(call.structure, layout, reset), call.x, call.state, call.weights, module)
+    if call.lengths is None:
+        return _by_layer(Run(call.structure, layout, reset), call.x, call)
+
+    # Neither masks nor activations are to be made of the padding.
+    packed = _native.packed_layout(layout, False)[0]
+    reset = None if reset is None else between(layout, packed)(reset, np.array(False))
+    y, *state = _by_layer(Run(call.structure, packed, reset), rearranged(call.x, layout, packed), call)
+    return [rearranged(y, packed, layout), *state]
+
+
+def _run(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], module: nn.Module | None) -> list[Tensor]:
+    """`module` is the one whose weights these are, if they are all of them."""
+    if torch.is_grad_enabled():
+        for tensor in (*weights, x, *state):
+            if tensor.requires_grad:
+                return recorded(run, x, state, weights)
+    frozen = None if module is None else packed_weights(module, run.structure, weights)
+    return _engine.forward(run, x, state, weights, frozen)
+
+
+def _by_layer(run: Run, x: Tensor, call: Call) -> list[Tensor]:
+    """One layer at a time. Dropout is PyTorch's, so that a seed gives the masks that it gives there."""
+    _, layers, directions = call.structure
+    each = len(call.weights) // layers
+    run = run._replace(structure=call.structure._replace(layers=1))
+    finals = []
+    for layer in range(layers):
+        state = [part[layer * directions : (layer + 1) * directions] for part in call.state]
+        x = nn.functional.dropout(x, call.dropout) if layer else x
+        x, *final = _run(run, x, state, call.weights[layer * each : (layer + 1) * each], None)
+        finals.append(final)
+    return [x, *map(torch.cat, zip(*finals, strict=True))]

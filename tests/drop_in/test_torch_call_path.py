@@ -1,0 +1,84 @@
+"""How a call reaches the engine or PyTorch, and how that shows."""
+
+import pytest
+import torch
+import unpad.torch
+from support import run_python
+from torch import nn
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+from twins import LENGTHS, twin
+from unpad.torch import _dispatch
+
+
+@pytest.mark.without_engine
+def test_dynamo_is_not_imported_and_a_lost_private_name_leaves_calls_to_pytorch():
+    code = """
+        import sys, warnings, torch
+        stock, x = torch.nn.GRU(3, 4), torch.randn(5, 2, 3)
+        expected = stock(x[:2])[1]
+
+        def agrees():
+            import unpad.torch
+            layer = unpad.torch.GRU(3, 4)
+            layer.load_state_dict(stock.state_dict())
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                h = layer(x, lengths=[2, 2])[1]
+                h.sum().backward()
+            return torch.allclose(h, expected, atol=1e-6), {str(warning.message).split()[-1] for warning in caught}
+
+        print(agrees(), "torch._dynamo" in sys.modules)
+        for name in [name for name in sys.modules if name.startswith("unpad.torch")]:
+            del sys.modules[name]
+        del torch._C._will_engine_execute_node
+        print(agrees())
+    """
+    assert run_python(code).splitlines() == ["(True, set()) False", "(True, {'torch._C._will_engine_execute_node.'})"]
+
+
+def test_the_profiler_names_the_engines_calls():
+    table, layer, cell = unpad.torch.Embedding(9, 3, max_norm=1), unpad.torch.LSTM(3, 4), unpad.torch.GRUCell(4, 2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        packed = unpad.torch.pack_padded_sequence(table(torch.randint(9, (5, 4))), LENGTHS, enforce_sorted=False)
+        cell(layer(packed)[1][0][0]).sum().backward()
+    names = {event.name.removeprefix("unpad::") for event in profile.events() if event.name.startswith("unpad::")}
+    assert names == {"embedding", "rearrange", "lstm", "lstm_backward", "gru", "gru_backward"}
+
+
+@pytest.mark.without_engine
+@pytest.mark.parametrize(("kind", "shape"), [(nn.GRU, (5, 2, 3)), (nn.GRUCell, (2, 3))])
+def test_an_observer_hears_once_of_each_call_and_why_pytorch_ran(kind, shape, monkeypatch):
+    heard, stock, x = [], kind(3, 4), torch.randn(shape)
+    monkeypatch.setattr(_dispatch, "OBSERVERS", [lambda module, reason: heard.append(reason)])
+    ours = twin(stock)
+    ours(x)
+    torch.func.grad(lambda x: ours(x)[0].sum())(x)
+    assert_close(ours(TwoTensor(x, -x))[0].b, stock(TwoTensor(x, -x))[0].b)
+    twin(stock).to("meta")(x.to("meta"))
+    assert heard[0] is None
+    for reason, word in zip(heard[1:], ["transform", "TwoTensor", "CPU"], strict=True):
+        assert word in reason
+
+
+@pytest.mark.without_engine
+def test_a_cell_takes_what_pytorch_broadcasts_and_refuses_what_it_refuses():
+    stock, x, h = nn.LSTMCell(3, 4), torch.randn(2, 3), torch.randn(2, 4)
+    ours = twin(stock)
+    cases = [(x, (h, h[:1])), (x, (h,)), (x, ()), (x, (h, None)), (x[0], (h, h)), (x[None], None), (x.double(), None)]
+    for arguments in [*cases, (x.long(), None), (x, (h, h.double())), (x.to_sparse(), None), (x.tolist(), None)]:
+        try:
+            expected = stock(*arguments)
+        except Exception as error:
+            with pytest.raises(type(error)):
+                ours(*arguments)
+        else:
+            assert_close(ours(*arguments), expected)
+
+
+def test_a_weight_whose_memory_was_freed_is_an_error():
+    layer, x = unpad.torch.GRU(3, 4), torch.randn(5, 2, 3)
+    y = layer(x)[0]
+    layer.weight_hh_l0.untyped_storage().resize_(0)
+    with pytest.raises(BufferError, match="no memory"):
+        y.sum().backward()
