@@ -1,7 +1,7 @@
 """The forms that a batch comes in, and how each becomes an array and a layout."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import I64, Array, as_array, optional_vector, vector
+from ._arrays import mask as marks
 from ._native import Layout
 
 
@@ -116,20 +117,51 @@ def open_list(sequences: Any, empty: Array) -> Batch:
     return Batch(values, Layout.ragged(len(values), offsets), lambda values: list(Ragged(values, offsets)))
 
 
-def open_padded(values: Array, lengths: Any, batch_first: bool) -> Batch:
+def real_steps(mask: Any, shape: Sequence[int], lengths: Any) -> NDArray[np.bool_]:
+    """The argument `mask` of a call on an input whose axes of time and batch are `shape`."""
+    if lengths is not None:
+        raise ValueError("both mask and lengths are given, but each says which steps are real. Pass one of them.")
+    mask = as_array("mask", mask)
+    if mask.shape != tuple(shape):
+        way_out = " Transpose it." if mask.shape[::-1] == tuple(shape) else ""
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}, but must be {list(shape)}: the input's, without its features.{way_out}"
+        )
+    # An attention mask that is added to scores has 0 where a step is real, and would be read inside out.
+    if mask.dtype.kind in "if" and not (mask >= 0).all():
+        raise ValueError(f"mask holds {mask.min()}, but must be true or 1 where a step is real, and 0 elsewhere.")
+    return marks("mask", mask)
+
+
+def padded_layout(shape: Sequence[int], lengths: Any, batch_first: bool, mask: Any = None) -> Layout:
+    """That of a padded array, whose `shape` has at least two axes."""
+    if mask is None:
+        return Layout.padded(shape[0], shape[1], batch_first, optional_vector("lengths", lengths))
+    return Layout.masked(real_steps(mask, shape[:2], lengths), batch_first)
+
+
+def open_padded(values: Array, lengths: Any, batch_first: bool, mask: Any = None) -> Batch:
     """`values` has at least two axes."""
-    layout = Layout.padded(values.shape[0], values.shape[1], batch_first, optional_vector("lengths", lengths))
-    return Batch(values, layout, _same)
+    return Batch(values, padded_layout(values.shape, lengths, batch_first, mask), _same)
 
 
-def _open_unbatched(values: Array, lengths: Any) -> Batch:
+def refuse_lengths(form: str, lengths: object, mask: object) -> None:
+    """For a batch in a `form` that has lengths of its own."""
+    if lengths is not None:
+        raise ValueError(f"lengths is given, but a {form} has its own. It is for padded arrays.")
+    if mask is not None:
+        raise ValueError(f"mask is given, but a {form} has no padding. It is for padded arrays.")
+
+
+def _open_unbatched(values: Array, lengths: Any, mask: Any) -> Batch:
+    mask = None if mask is None else real_steps(mask, values.shape[:1], lengths)[:, None]
     if lengths is not None and len(lengths := np.atleast_1d(as_array("lengths", lengths))) != 1:
         raise ValueError(
             f"lengths has {len(lengths)} entries, but an input of shape {list(values.shape)} is one sequence. "
             "For sequences laid end to end, pass unpad.Ragged(values, offsets)."
         )
     values = values[:, None]
-    return Batch(values, open_padded(values, lengths, False).layout, lambda output: output[:, 0], unbatched=True)
+    return Batch(values, padded_layout(values.shape, lengths, False, mask), lambda output: output[:, 0], unbatched=True)
 
 
 def _rank(x: Any) -> int:
@@ -144,18 +176,20 @@ def _holds_sequences(x: Any, row_rank: int) -> bool:
     return not x or _rank(x[0]) > row_rank or (_rank(x[0]) > 0 and len(x[0]) == 0)
 
 
-def open_batch(x: Any, lengths: Any, batch_first: bool | None, own_batch_first: bool, empty: Array) -> Batch:
+def open_batch(
+    x: Any, lengths: Any, batch_first: bool | None, own_batch_first: bool, empty: Array, mask: Any = None
+) -> Batch:
     """Takes apart a layer's input, whose rows have the shape of those of `empty`, which has none."""
     row_rank = empty.ndim - 1
     if type(x) is not np.ndarray:
         listed = _holds_sequences(x, row_rank)
         # Nested lists are a padded array if the arguments describe one.
-        if listed and x and isinstance(x[0], list | tuple) and (lengths is not None or batch_first is False):
+        is_described = lengths is not None or mask is not None or batch_first is False
+        if listed and x and isinstance(x[0], list | tuple) and is_described:
             listed = False
         if listed or isinstance(x, Ragged) or is_packed(x):
             form = "list of sequences" if listed else type(x).__name__
-            if lengths is not None:
-                raise ValueError(f"lengths is given, but a {form} has its own. It is for padded arrays.")
+            refuse_lengths(form, lengths, mask)
             if batch_first is not None and not (listed and batch_first):
                 raise ValueError(f"batch_first is {batch_first}, but a {form} has no padded axes to order.")
             return open_list(x, empty) if listed else open_ragged(x) if isinstance(x, Ragged) else open_packed(x)
@@ -163,8 +197,8 @@ def open_batch(x: Any, lengths: Any, batch_first: bool | None, own_batch_first: 
     if x.dtype.hasobject and x.ndim == 1:
         raise TypeError("the input holds Python objects. If they are sequences, pass them as a list: list(x).")
     if x.ndim == row_rank + 2:
-        return open_padded(x, lengths, own_batch_first if batch_first is None else bool(batch_first))
+        return open_padded(x, lengths, own_batch_first if batch_first is None else bool(batch_first), mask)
     if x.ndim == row_rank + 1 and x.shape[1:] == empty.shape[1:]:
-        return _open_unbatched(x, lengths)
+        return _open_unbatched(x, lengths, mask)
     features = "".join(f", {size}" for size in empty.shape[1:])
     raise ValueError(f"the input has shape {list(x.shape)}, but must be [time, batch{features}] or [time{features}].")

@@ -8,22 +8,31 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arrays import Array, as_array
-from ._batch import Batch, PackedSequence, Ragged, is_packed, open_list, open_packed, open_padded, open_ragged
+from ._batch import (
+    Batch,
+    PackedSequence,
+    Ragged,
+    is_packed,
+    open_list,
+    open_packed,
+    open_padded,
+    open_ragged,
+    refuse_lengths,
+)
 from ._elements import as_padding, moved
 
 
-def _open(batch: Any, lengths: Any, batch_first: bool) -> Batch:
-    """Takes apart a batch in any form. With `lengths`, nested lists are a padded array."""
+def _open(batch: Any, lengths: Any, batch_first: bool, mask: Any = None) -> Batch:
+    """Takes apart a batch in any form. With `lengths` or a `mask`, nested lists are a padded array."""
     if isinstance(batch, Ragged) or is_packed(batch):
-        if lengths is not None:
-            raise ValueError(f"lengths is given, but a {type(batch).__name__} has its own. It is for padded arrays.")
+        refuse_lengths(type(batch).__name__, lengths, mask)
         return open_ragged(batch) if isinstance(batch, Ragged) else open_packed(batch)
-    if isinstance(batch, list | tuple) and lengths is None:
+    if isinstance(batch, list | tuple) and lengths is None and mask is None:
         return open_list(batch, as_array("sequence 0", batch[0] if batch else []))
     padded = as_array("the input", batch)
     if padded.ndim < 2:
         raise ValueError(f"the input has shape {list(padded.shape)}, but needs a time axis and a batch axis.")
-    return open_padded(padded, lengths, bool(batch_first))
+    return open_padded(padded, lengths, bool(batch_first), mask)
 
 
 def _open_sequences(sequences: Iterable[Any]) -> Batch:
@@ -74,29 +83,31 @@ def to_padded(
     batch_first: bool = False,
     padding_value: Any = 0.0,
     total_length: int | None = None,
+    mask: Any = None,
 ) -> tuple[Array, NDArray[np.int64]]:
     """A batch in any form as a padded array, and its `[batch]` lengths.
 
-    `batch` is a list of `[time, ...]` arrays, a `Ragged`, a `PackedSequence`, or a padded array with its `lengths`.
+    `batch` is a list of `[time, ...]` arrays, a `Ragged`, a `PackedSequence`, or a padded array with its `lengths`
+    or its `mask`, whose real steps move to the front.
     Padded arrays, in and out, are `[time, batch, ...]`, or with `batch_first` `[batch, time, ...]`.
     The result's time axis is `total_length`, or else the longest length.
     """
-    return _padded(_open(batch, lengths, batch_first), batch_first, padding_value, total_length)
+    return _padded(_open(batch, lengths, batch_first, mask), batch_first, padding_value, total_length)
 
 
-def to_ragged(batch: Any, lengths: Any = None, *, batch_first: bool = False) -> Ragged:
+def to_ragged(batch: Any, lengths: Any = None, *, batch_first: bool = False, mask: Any = None) -> Ragged:
     """A batch in any form, as `to_padded` takes it, with its sequences end to end."""
-    return _ragged(_open(batch, lengths, batch_first))
+    return _ragged(_open(batch, lengths, batch_first, mask))
 
 
-def to_packed(batch: Any, lengths: Any = None, *, batch_first: bool = False) -> PackedSequence:
+def to_packed(batch: Any, lengths: Any = None, *, batch_first: bool = False, mask: Any = None) -> PackedSequence:
     """A batch in any form, as `to_padded` takes it, packed. The lengths may come in any order."""
-    return _packed(_open(batch, lengths, batch_first), enforce_sorted=False)
+    return _packed(_open(batch, lengths, batch_first, mask), enforce_sorted=False)
 
 
-def to_list(batch: Any, lengths: Any = None, *, batch_first: bool = False) -> list[Array]:
+def to_list(batch: Any, lengths: Any = None, *, batch_first: bool = False, mask: Any = None) -> list[Array]:
     """A batch in any form, as `to_padded` takes it, as one `[time, ...]` array for each sequence."""
-    return list(to_ragged(batch, lengths, batch_first=batch_first))
+    return list(to_ragged(batch, lengths, batch_first=batch_first, mask=mask))
 
 
 def pack_padded_sequence(

@@ -107,7 +107,14 @@ class Rnn:
         return type(self).from_bytes, (self.to_bytes(),)
 
     def __call__(
-        self, x: Any, lengths: Any = None, state: Any = None, batch_first: bool | None = None, *, reset: Any = None
+        self,
+        x: Any,
+        lengths: Any = None,
+        state: Any = None,
+        batch_first: bool | None = None,
+        *,
+        reset: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, State]:
         """Run a batch, and return its output and final state.
 
@@ -117,10 +124,14 @@ class Rnn:
 
         `state` is `h`, or `(h, c)` for an LSTM, each `[layers * directions, batch, width]`; None is zeros.
         `reset` has the form of `x` without its features, and marks the steps before which the state is zeroed.
+
+        `mask`, in place of `lengths`, has the shape of a padded `x` without its features, and is true where a step is
+        real. Each sequence's real steps run in order, wherever they lie, and the output is zero elsewhere.
         """
-        if batch_first is None and reset is None and (result := self._native.call_directly(x, lengths, state)):
+        is_plain = batch_first is None and reset is None and mask is None
+        if is_plain and (result := self._native.call_directly(x, lengths, state)):
             return result
-        batch = open_batch(x, lengths, batch_first, self._batch_first, self._no_rows)
+        batch = open_batch(x, lengths, batch_first, self._batch_first, self._no_rows, mask)
         dtype = input_type(x, batch, self._dtype)
         axis = int(not self._batch_first) if batch.unbatched else None
         output = empty((*batch.values.shape[:-1], self._output_size), dtype)
@@ -199,11 +210,11 @@ class EmbeddedRnn:
         self._native = rnn._native.with_embedding(self._table)
 
     def __call__(
-        self, indices: Any, lengths: Any = None, state: Any = None, batch_first: bool | None = None
+        self, indices: Any, lengths: Any = None, state: Any = None, batch_first: bool | None = None, *, mask: Any = None
     ) -> tuple[Any, State]:
         """As `Rnn.__call__`, with an index in place of each row. The output has the type of the weights."""
         rnn = self._rnn
-        batch = open_batch(indices, lengths, batch_first, rnn._batch_first, np.empty(0, I64))
+        batch = open_batch(indices, lengths, batch_first, rnn._batch_first, np.empty(0, I64), mask)
         axis = int(not rnn._batch_first) if batch.unbatched else None
         output = empty((*batch.values.shape, rnn._output_size), rnn._dtype)
         initial = None if state is None else open_state(state, rnn._is_lstm, rnn._dtype, axis)

@@ -6,7 +6,7 @@ import numpy as np
 
 from . import _native
 from ._arrays import F32, Array, DType, compute_type, empty, float_type, floats
-from ._batch import open_padded
+from ._batch import padded_layout
 
 _ACTIVATIONS = {"none": 0, "relu": 1, "relu1": 2, "relu6": 3, "tanh": 4, "sigmoid": 6}
 _FIELDS = ("weights", "recurrent_weights", "bias")
@@ -96,6 +96,8 @@ class SequenceRnn:
         time_major: bool = False,
         merge_outputs: bool = False,
         lengths: Any = None,
+        *,
+        mask: Any = None,
     ) -> SequenceRnnResult:
         """Run `input`, `[batch, time, features]` unless `time_major`. A state of None is zeros."""
         dtype = float_type(input, self._dtype)
@@ -103,7 +105,7 @@ class SequenceRnn:
         if values.ndim != 3:
             raise ValueError(f"input has shape {list(values.shape)}, but must have rank 3.")
         try:
-            layout = open_padded(values, lengths, not time_major).layout
+            layout = padded_layout(values.shape, lengths, not time_major, mask)
         except ValueError as error:
             raise ValueError(
                 str(error).replace(f"batch_first={bool(time_major)}", f"time_major={not time_major}")
@@ -140,6 +142,8 @@ def bidirectional_sequence_rnn(
     merge_outputs: bool = False,
     parallel_linking: bool = False,
     lengths: Any = None,
+    *,
+    mask: Any = None,
 ) -> SequenceRnnResult:
     """Each direction computes `h = activation(x·Wᵀ + aux·Wauxᵀ + h·Rᵀ + bias)`.
 
@@ -147,9 +151,10 @@ def bidirectional_sequence_rnn(
     For each direction, weights are `[units, features]`, recurrent weights `[units, units]`, the bias `[units]`
     and the hidden state `[batch, units]`. With `parallel_linking` the backward direction reads `aux_input` in
     place of `input`. `activation` is "none", "relu", "relu1", "relu6", "tanh" or "sigmoid", or its NNAPI code.
+    `lengths`, `[batch]`, or a `mask` of the input's shape without its features, says which steps are real.
     """
     if bw_weights is None:
         raise ValueError("bw_weights is None. To run one direction alone, use unpad.SequenceRnn.")
     fw, bw = (fw_weights, fw_recurrent_weights, fw_bias), (bw_weights, bw_recurrent_weights, bw_bias)
     rnn = SequenceRnn(*fw, *bw, fw_aux_weights, bw_aux_weights, activation, parallel_linking)
-    return rnn(input, fw_hidden_state, bw_hidden_state, aux_input, time_major, merge_outputs, lengths)
+    return rnn(input, fw_hidden_state, bw_hidden_state, aux_input, time_major, merge_outputs, lengths, mask=mask)

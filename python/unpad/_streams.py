@@ -60,7 +60,14 @@ class Streams:
             self._native.set_state(stream, open_state(state, self._rnn._is_lstm, self._rnn._dtype, self._batch_axis))
 
     def advance(
-        self, streams: Any, x: Any, lengths: Any = None, batch_first: bool | None = None, *, reset: Any = None
+        self,
+        streams: Any,
+        x: Any,
+        lengths: Any = None,
+        batch_first: bool | None = None,
+        *,
+        reset: Any = None,
+        mask: Any = None,
     ) -> Any:
         """Feed the i-th sequence of `x` to `streams[i]`, and return the output.
 
@@ -68,7 +75,7 @@ class Streams:
         One stream's id alone goes with one `[time, features]` sequence. The arithmetic has the weights' type.
         """
         rnn = self._rnn
-        batch = open_batch(x, lengths, batch_first, rnn._batch_first, rnn._no_rows)
+        batch = open_batch(x, lengths, batch_first, rnn._batch_first, rnn._no_rows, mask)
         dtype = input_type(x, batch, rnn._dtype)
         dtype = dtype if compute_type(dtype) == rnn._dtype else rnn._dtype
         ids, values = vector("streams", np.atleast_1d(streams)), floats("the input", batch.values, dtype)

@@ -41,6 +41,9 @@ pub(crate) struct Tables {
 impl Tables {
     /// Uploads them in one copy. The layouts have the same lengths, and the order is that of `to`.
     pub fn new(gpu: &Gpu, from: &Layout, to: &Layout) -> Result<Self> {
+        if from.mask().or(to.mask()).is_some() {
+            refuse!(Unsupported, "a layout with a mask is not served on CUDA.");
+        }
         let count = to.batch();
         let steps = |layout: &Layout| if layout.form() == Form::Packed { layout.steps() } else { 0 };
         let sizes = [count, count, count, steps(from), count, steps(to)];

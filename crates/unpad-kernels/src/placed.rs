@@ -32,7 +32,7 @@ impl<T> Addresses<T> {
     fn new<S: RawData<Elem = T>>(array: &ArrayBase<S, Ix3>, place: Place, schedule: &Schedule, width: usize) -> Self {
         let ((major, minor, columns), strides) = (array.dim(), array.strides());
         let fits = match place {
-            Place::Padded => major >= schedule.steps() && minor == schedule.batch(),
+            Place::Padded => major >= schedule.padded_steps() && minor == schedule.batch(),
             Place::Ragged | Place::Packed => major == schedule.tokens() && minor == 1,
         };
         assert!(fits && columns == width && (strides[2] == 1 || width <= 1 || array.is_empty()));

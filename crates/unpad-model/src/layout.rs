@@ -1,6 +1,7 @@
 //! Validated lengths, and where in an array each sequence's rows live.
 
 mod forms;
+mod mask;
 mod placement;
 mod schedule;
 
@@ -41,6 +42,7 @@ pub struct Layout {
     /// The size of a padded array's time axis; otherwise the longest length.
     steps: usize,
     schedule: Schedule,
+    mask: Option<ndarray::Array2<bool>>,
 }
 
 /// A copy of `values`, each read once and none negative.
@@ -59,7 +61,7 @@ impl Layout {
     fn new(form: Form, steps: Option<usize>, lengths: impl ExactSizeIterator<Item = usize>) -> Result<Self> {
         let mut schedule = Schedule::default();
         schedule.refill(lengths)?;
-        Ok(Self { form, steps: steps.unwrap_or(schedule.steps()), schedule })
+        Ok(Self { form, steps: steps.unwrap_or(schedule.steps()), schedule, mask: None })
     }
 
     /// For arrays of shape `[steps, lengths.len(), ..]`.

@@ -1,6 +1,6 @@
 //! `unpad::Layout`.
 
-use numpy::PyReadonlyArray1;
+use numpy::{PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
 
 use crate::convert::Raise;
@@ -20,6 +20,11 @@ impl Layout {
     #[staticmethod]
     fn padded(first: usize, second: usize, batch_first: bool, lengths: Option<Integers>) -> PyResult<Self> {
         unpad::Layout::of_padded(&[first, second], batch_first, slice(&lengths)?).map(Self).raise()
+    }
+
+    #[staticmethod]
+    fn masked(mask: PyReadonlyArray2<bool>, batch_first: bool) -> PyResult<Self> {
+        unpad::Layout::masked(mask.as_array(), batch_first).map(Self).raise()
     }
 
     #[staticmethod]
@@ -51,5 +56,10 @@ impl Layout {
     #[getter]
     fn steps(&self) -> usize {
         self.0.steps()
+    }
+
+    #[getter]
+    fn tokens(&self) -> usize {
+        self.0.tokens()
     }
 }

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._arrays import optional_vector, vector
+from .._batch import padded_layout
 from .._native import Layout
 from ._bridge import ArgumentError, plain
 from ._call import Call
@@ -21,12 +22,11 @@ class AxesError(ArgumentError, IndexError):
     """An argument has too few or too many axes, which PyTorch finds out by indexing one."""
 
 
-def padded(x: Tensor, lengths: Any, batch_first: bool) -> Layout:
+def padded(x: Tensor, lengths: Any, batch_first: bool, mask: Any = None) -> Layout:
     if x.ndim < 2:
         raise AxesError(f"the input has shape {list(x.shape)}, but needs a time axis and a batch axis.")
     try:
-        lengths = None if lengths is None else vector("lengths", plain(lengths))
-        return Layout.padded(x.shape[0], x.shape[1], bool(batch_first), lengths)
+        return padded_layout(x.shape, plain(lengths), bool(batch_first), plain(mask))
     except ValueError as error:
         raise ArgumentError(error) from None
 

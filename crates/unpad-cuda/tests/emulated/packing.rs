@@ -104,3 +104,11 @@ fn bad_lengths_and_shapes_are_refused() {
     refused(gpu.rearrange(&input, &batch_first, &packed, Padding::Right(0f32)), ErrorKind::Argument, "int32");
     refused(gpu.rearrange_bytes(&input, &batch_first, &packed, Padding::Right(&[])), ErrorKind::Argument, "0 bytes");
 }
+
+#[test]
+fn a_mask_is_refused() {
+    let (gpu, masked) = (gpu(), Layout::masked(&array![[false], [true]], false).unwrap());
+    let (input, ragged) = (gpu.upload(&array![[1.0f32], [2.0]]).unwrap(), Layout::concatenated(&[1]).unwrap());
+    let error = gpu.rearrange(&input, &masked, &ragged, Padding::Right(0.0f32)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+}

@@ -7,7 +7,7 @@ use crate::memory::collect;
 
 impl Layout {
     /// The same lengths in another `form`. A padded one is as long as the longest sequence, and a packed one
-    /// keeps sequences of equal length in the caller's order.
+    /// keeps sequences of equal length in the caller's order. None has a mask.
     pub fn to_form(&self, form: Form) -> Result<Self> {
         Self::new(form, None, self.lengths().iter().copied())
     }

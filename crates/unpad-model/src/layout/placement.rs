@@ -31,7 +31,7 @@ pub trait Placement {
 impl Placement for Layout {
     fn refill_concatenated(&mut self, lengths: &[usize]) -> Result<()> {
         self.schedule.refill(lengths.iter().copied())?;
-        (self.form, self.steps) = (Form::Ragged, self.schedule.steps());
+        (self.form, self.steps, self.mask) = (Form::Ragged, self.schedule.steps(), None);
         Ok(())
     }
 

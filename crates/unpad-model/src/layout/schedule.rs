@@ -3,8 +3,10 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use ndarray::ArrayView2;
+
 use crate::Result;
-use crate::memory::{make_room, out_of_memory};
+use crate::memory::{collect, make_room, out_of_memory};
 
 /// How the rows of a batch are arranged in an array of shape `[major, minor, width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,10 @@ pub struct Schedule {
     order: Vec<usize>,
     /// `[steps]`: the tokens up to and including each step. Its increments never grow, so the live ranks are a prefix.
     step_ends: Vec<usize>,
+    /// `[tokens]`, packed: where on a padded array's time axis each lies. Empty if all sequences start it, unbroken.
+    padded_times: Vec<usize>,
+    /// The part of a padded array's time axis that holds tokens.
+    padded_steps: usize,
 }
 
 impl Schedule {
@@ -57,12 +63,36 @@ impl Schedule {
                 next.step_ends.push(end);
             }
         }
+        next.padded_times.clear();
+        next.padded_steps = next.steps();
         *self = next;
+        Ok(())
+    }
+
+    /// Spreads each sequence over the places that `mask`, `[batch, time]`, marks in a padded array.
+    pub(super) fn spread(&mut self, mask: ArrayView2<bool>) -> Result<()> {
+        let mut times = collect(std::iter::repeat_n(0, self.tokens()))?;
+        let (mut end, mut has_gaps) = (0, false);
+        for (rank, &sequence) in self.order.iter().enumerate() {
+            let marks = mask.row(sequence).into_iter().enumerate();
+            let mut count = 0;
+            for (time, _) in marks.filter(|&(_, &is_real)| is_real) {
+                times[self.step_rows(count).start + rank] = time;
+                has_gaps |= time != count;
+                end = end.max(time + 1);
+                count += 1;
+            }
+            assert_eq!(count, self.lengths[sequence]);
+        }
+        if has_gaps {
+            (self.padded_times, self.padded_steps) = (times, end);
+        }
         Ok(())
     }
 
     /// Breaks ties as `order` does, which must list every sequence once, longest first.
     pub fn reorder(&mut self, order: Vec<usize>) {
+        assert!(self.padded_times.is_empty());
         self.order.copy_from_slice(&order);
         self.order.sort_unstable();
         let is_permutation = self.order.iter().copied().eq(0..order.len());
@@ -82,6 +112,12 @@ impl Schedule {
     #[inline]
     pub fn steps(&self) -> usize {
         self.step_ends.len()
+    }
+
+    /// The least that the time axis of a padded array can be. Under a mask it may be more than the longest length.
+    #[inline]
+    pub fn padded_steps(&self) -> usize {
+        self.padded_steps
     }
 
     /// The sum of the lengths.
@@ -126,11 +162,12 @@ impl Schedule {
         step.checked_sub(1).map_or(0, |before| self.step_ends[before])..self.step_ends[step]
     }
 
-    /// The `[major, minor]` index of the row that the sequence at `rank` has at `time`.
+    /// The `[major, minor]` index of the row that the sequence at `rank` has at `time`, which counts its real steps.
     #[inline]
     pub fn position(&self, place: Place, rank: usize, time: usize) -> [usize; 2] {
         match place {
-            Place::Padded => [time, self.order[rank]],
+            Place::Padded if self.padded_times.is_empty() => [time, self.order[rank]],
+            Place::Padded => [self.padded_times[self.step_rows(time).start + rank], self.order[rank]],
             Place::Ragged => [self.starts[self.order[rank]] + time, 0],
             Place::Packed => [self.step_rows(time).start + rank, 0],
         }

@@ -71,6 +71,7 @@ impl<T: Real + Element<Compute = T>> EmbeddedRnn<T> {
                 let [major, minor] = schedule.position(indices.1, rank, time);
                 let (index, sequence) = (indices.0[[major, minor, 0]], schedule.order()[rank]);
                 let Some(index) = TryInto::<usize>::try_into(index).ok().filter(|&index| index < vocabulary) else {
+                    let time = if layout.mask().is_some() { major } else { time };
                     refuse!(
                         Index,
                         "sequence {sequence} has index {index} at time {time}, but the table has {vocabulary} rows."

@@ -1,11 +1,15 @@
 //! Gives the kernels rows in the compute type: the caller's own where they will do, else a copy of the live ones.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
-use ndarray::{ArrayView, ArrayView3, ArrayViewMut, ArrayViewMut3, Axis, Dimension, ShapeBuilder};
+use ndarray::{
+    ArrayView, ArrayView2, ArrayView3, ArrayViewMut, ArrayViewMut2, ArrayViewMut3, Axis, Dimension, ShapeBuilder,
+};
 use unpad_kernels::{Buffer, Placed, PlacedMut, team, zip_rows};
 use unpad_model::layout::{Place, Placement, Schedule};
 
-use crate::{Element, Layout, Result};
+use crate::{Element, Form, Layout, Result};
 
 /// `[tokens, width]`, packed, in scratch memory.
 #[derive(Debug)]
@@ -143,6 +147,10 @@ fn zero_padding<E: Element>(mut rows: ArrayViewMut3<E>, layout: &Layout) {
     }
     let padding = (steps * batch - layout.tokens()) * width * size_of::<E>();
     let parts = padding.div_ceil(PART).min(4 * team::threads());
+    if let Some(mask) = layout.mask() {
+        let rows = if layout.form() == Form::BatchFirst { rows.permuted_axes([1, 0, 2]) } else { rows };
+        return zero_masked(rows, mask, parts);
+    }
     if rows.strides()[0] < rows.strides()[1] {
         let size = batch.div_ceil(parts);
         let parts = rows.axis_chunks_iter_mut(Axis(1), size).zip(lengths.chunks(size));
@@ -159,13 +167,37 @@ fn zero_padding<E: Element>(mut rows: ArrayViewMut3<E>, layout: &Layout) {
             for run in lengths.chunk_by(|&a, &b| (a > time) == (b > time)) {
                 let end = first + run.len();
                 if run[0] <= time {
-                    match step.as_slice_mut() {
-                        Some(step) => step[first * width..end * width].fill(E::default()),
-                        None => step.slice_axis_mut(Axis(0), (first..end).into()).fill(E::default()),
-                    }
+                    zero_rows(&mut step, first..end);
                 }
                 first = end;
             }
         }
     });
+}
+
+/// `rows` has the two axes of `mask`, which is row-major, and then a row's own.
+fn zero_masked<E: Element>(mut rows: ArrayViewMut3<E>, mask: ArrayView2<bool>, parts: usize) {
+    let size = mask.nrows().div_ceil(parts);
+    let parts = rows.axis_chunks_iter_mut(Axis(0), size).zip(mask.axis_chunks_iter(Axis(0), size));
+    team::for_each(parts, team::threads(), |(mut part, mask)| {
+        for (mut line, marks) in part.outer_iter_mut().zip(mask.outer_iter()) {
+            let mut first = 0;
+            for run in marks.to_slice().expect("row-major").chunk_by(|a, b| a == b) {
+                let end = first + run.len();
+                if !run[0] {
+                    zero_rows(&mut line, first..end);
+                }
+                first = end;
+            }
+        }
+    });
+}
+
+/// `line` is `[rows, width]`.
+fn zero_rows<E: Element>(line: &mut ArrayViewMut2<E>, rows: Range<usize>) {
+    let width = line.ncols();
+    match line.as_slice_mut() {
+        Some(line) => line[rows.start * width..rows.end * width].fill(E::default()),
+        None => line.slice_axis_mut(Axis(0), rows.into()).fill(E::default()),
+    }
 }

@@ -1,6 +1,6 @@
 //! Copies the live rows of a batch from one layout to another. All packing and unpacking is this.
 
-use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, Dimension, Ix3};
+use ndarray::{Array2, ArrayD, ArrayView, ArrayView2, ArrayViewD, ArrayViewMut, Dimension, Ix3};
 use unpad_model::layout::{Place, Placement};
 
 use super::rows::{for_each_run, gather, grouped, output_slice};
@@ -55,7 +55,8 @@ pub fn rearranged_shape(shape: &[usize], from: &Layout, to: &Layout) -> Result<V
 /// The batch `input`, whose layout is `from`, in the layout `to`, which has the same lengths.
 ///
 /// `input` has any strides, and any axes after those of its layout. Its padding never reaches the output.
-/// The side of `padding` holds for both arrays, where they are padded.
+/// The side of `padding` holds for both arrays, where they are padded. A layout with a mask says itself where its
+/// padding is, and takes [`Padding::Right`].
 ///
 /// ```
 /// use unpad::{Layout, Padding, ndarray::array};
@@ -84,6 +85,9 @@ pub fn rearrange_into<T: Copy + Send + Sync, D: Dimension, E: Dimension>(
     padding: Padding<T>,
     output: ArrayViewMut<T, E>,
 ) -> Result<()> {
+    if matches!(padding, Padding::Left(_)) && from.mask().or(to.mask()).is_some() {
+        refuse!(Argument, "the padding is on the left, but a layout has a mask, which says where it is.");
+    }
     let output = output_slice(output, &rearranged_shape(input.shape(), from, to)?)?;
     copy_batch(input.into_dyn(), from, to, padding, output)
 }
@@ -108,10 +112,16 @@ fn copy_batch<T: Copy + Send + Sync>(
     let (source, width) = (input.view(), input.dim().2);
 
     let (lengths, ranks, place) = (from.lengths(), from.unsorted_indices()?, from.place());
+    // Which of its real steps a sequence has at a step of a masked output.
+    let masked_times = to.mask().map(|mask| real_times(mask, to.form())).transpose()?;
     // Where the input keeps what the output has at this step of this sequence.
     let find = |sequence: usize, step: usize| {
         let length = lengths[sequence];
-        let time = step.checked_sub(padding.before(to, length)).filter(|&time| time < length)?;
+        let time = match &masked_times {
+            Some(times) => Some(times[[sequence, step]]),
+            None => step.checked_sub(padding.before(to, length)),
+        };
+        let time = time.filter(|&time| time < length)?;
         Some(from.schedule().position(place, ranks[sequence], time + padding.before(from, length)))
     };
 
@@ -128,4 +138,15 @@ fn copy_batch<T: Copy + Send + Sync>(
         _ => gather(run, source, schedule.order()[rows].iter().map(|&sequence| find(sequence, line)), value),
     });
     Ok(())
+}
+
+/// `[batch, time]`: for each real step, the real steps before it. Padding has `usize::MAX`.
+fn real_times(mask: ArrayView2<bool>, form: Form) -> Result<Array2<usize>> {
+    let by_sequence = if form == Form::BatchFirst { mask } else { mask.reversed_axes() };
+    let mut times = filled(by_sequence.raw_dim(), usize::MAX)?;
+    for (times, marks) in times.outer_iter_mut().zip(by_sequence.outer_iter()) {
+        let real = times.into_iter().zip(marks).filter(|&(_, &is_real)| is_real);
+        real.enumerate().for_each(|(count, (time, _))| *time = count);
+    }
+    Ok(times)
 }

@@ -161,11 +161,24 @@ impl Case {
 
     /// The case's lengths in a random form.
     pub fn layout(&self, dice: &mut Dice) -> Layout {
+        if dice.below(4) == 0 {
+            return self.masked(dice);
+        }
         match dice.pick(&[Form::TimeFirst, Form::BatchFirst, Form::Ragged, Form::Packed]) {
             form @ (Form::Ragged | Form::Packed) => self.ragged.to_form(form),
             form => self.ragged.to_padded(form == Form::BatchFirst, Some(self.ragged.steps() + dice.below(2))),
         }
         .unwrap()
+    }
+
+    /// The case's lengths, with the steps of each sequence scattered over a longer time axis.
+    fn masked(&self, dice: &mut Dice) -> Layout {
+        let (lengths, steps) = (self.ragged.lengths(), self.ragged.steps() + dice.below(4));
+        let mut mask = Array2::from_shape_fn((lengths.len(), steps), |(sequence, time)| time < lengths[sequence]);
+        for mut marks in mask.rows_mut() {
+            (1..steps).for_each(|time| marks.swap(time, dice.below(time + 1)));
+        }
+        if dice.coin() { Layout::masked(&mask, true) } else { Layout::masked(mask.t(), false) }.unwrap()
     }
 
     /// A ragged array in `layout`.

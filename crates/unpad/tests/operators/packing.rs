@@ -152,3 +152,15 @@ fn arguments_that_do_not_fit_are_refused() {
     assert_refused(unpad::pack_sequence(&[wide.view(), narrow.view()], true), ErrorKind::Shape, "sequences[1]");
     assert_refused(unpad::pack_sequence(&[scalar.view()], true), ErrorKind::Shape, "time axis");
 }
+
+#[test]
+fn a_mask_says_where_the_rows_lie() {
+    let mask = unpad::ndarray::array![[true, false, true], [false, false, true]];
+    let (masked, values) = (Layout::masked(&mask, true).unwrap(), unpad::ndarray::array![1, 2, 3].into_dyn());
+    let ragged = masked.to_form(Form::Ragged).unwrap();
+    let padded = unpad::rearrange(values.view(), &ragged, &masked, Padding::Right(9)).unwrap();
+    assert_eq!(padded.as_slice().unwrap(), [1, 9, 2, 9, 9, 3]);
+    assert_eq!(unpad::rearrange(padded.view(), &masked, &ragged, Padding::Right(0)).unwrap(), values);
+    let refused = unpad::rearrange(values.view(), &ragged, &masked, Padding::Left(9));
+    assert_eq!(refused.unwrap_err().kind(), unpad::ErrorKind::Argument);
+}
