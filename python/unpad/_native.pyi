@@ -51,6 +51,10 @@ class Layout:
     def tokens(self) -> int: ...
 
 @final
+class Program:
+    def __new__(cls, description: str) -> Program: ...
+
+@final
 class Rnn:
     @staticmethod
     def from_state_dict(weights: Sequence[tuple[str, _Array]], prefix: str, nonlinearity: str | None) -> Rnn: ...

@@ -11,6 +11,7 @@ mod layout;
 mod memory;
 mod openmp;
 mod operators;
+mod program;
 mod rnn;
 mod sequence_rnn;
 mod streams;
@@ -47,6 +48,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<cuda::Gpu>()?;
     module.add_class::<layout::Layout>()?;
     operators::register(module)?;
+    module.add_class::<program::Program>()?;
     module.add_class::<rnn::Rnn>()?;
     module.add_class::<rnn::EmbeddedRnn>()?;
     module.add_class::<sequence_rnn::SequenceRnn>()?;
