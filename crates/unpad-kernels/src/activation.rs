@@ -1,6 +1,14 @@
 //! Activation functions.
 //!
-//! Sigmoid and tanh are within 4 units in the last place, over their whole range; a test sweeps them.
+//! With `ε` the number type's epsilon, the relative error of tanh is at most `3ε`, and so is that of the sigmoid for
+//! `x >= 0`. Below zero the sigmoid's is at most `(3 + slope * |x|)ε`, until its value is subnormal and becomes 0:
+//!
+//! | Slope | f32 | f64 |
+//! |---|---|---|
+//! | With fused multiply-add | 0.01 | 0.16 |
+//! | Portable | 0.5 | 0.7 |
+//!
+//! The slope comes from subtracting a rounded multiple of `ln 2`. A test sweeps both functions.
 
 use std::f64::consts::{LN_2, LOG2_E};
 

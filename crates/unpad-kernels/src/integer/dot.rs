@@ -5,7 +5,7 @@ use super::{Integers, tile};
 use crate::Level;
 use crate::product::Product;
 
-/// A register of 32-bit sums. An implementation may only be run where `Kernel::best` chooses it.
+/// A register of 32-bit sums.
 pub(super) trait Dot {
     /// Any bits are a value of it.
     type Register: Copy;
@@ -15,11 +15,19 @@ pub(super) trait Dot {
     const ROWS: usize;
 
     /// Runs `work`, which must be inlined, in a function of its own that may use these instructions.
+    ///
+    /// # Safety
+    /// This CPU has them.
     unsafe fn enabled(work: impl FnOnce());
+
     /// Adds to each lane the dot product of its four `weights` with the four signed bytes of `quad`, none -128.
+    ///
+    /// # Safety
+    /// This CPU has these instructions.
     unsafe fn dot(sums: Self::Register, weights: Self::Register, quad: i32) -> Self::Register;
 }
 
+/// A product that this CPU can run: only [`Kernel::available`] hands them out.
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
     pub unsigned: bool,

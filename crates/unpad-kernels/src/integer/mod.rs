@@ -5,6 +5,8 @@
 
 mod dot;
 mod quantise;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 use std::ops::Range;
@@ -92,9 +94,9 @@ impl Integers {
     /// Computes `product`, whose right operand this is.
     ///
     /// # Safety
-    /// That of `product::multiply`, for a `V` of f32. The rows of `out` and `start` are padded to whole lines.
+    /// `product` is valid, and the rows of its `out` and `start` are padded to whole lines. `V` is of f32.
     pub unsafe fn multiply<V: Vector>(&self, product: &Product<f32>) {
-        // SAFETY: the caller's promise, and the kernel was chosen for this CPU.
+        // SAFETY: the product is valid and padded, `V` is of f32, and a `Kernel` only exists where it runs.
         unsafe { (self.kernel.multiply)(self, product, quantise::quantise::<V>) }
     }
 

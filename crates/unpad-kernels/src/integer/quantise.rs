@@ -31,7 +31,8 @@ fn across<V: Vector>(mut vector: V, combine: impl Fn(V, V) -> V) -> V {
 /// to a whole vector.
 ///
 /// # Safety
-/// `V` is of f32, the rows are readable, and `integers` and `results` have room for them.
+/// `V` is of f32, and the rows are readable. For each of them, a result and the depth's bytes, rounded up to a whole
+/// vector, are writable.
 pub(crate) unsafe fn quantise<V: Vector>(
     product: &Product<f32>,
     rows: Range<usize>,
@@ -42,7 +43,7 @@ pub(crate) unsafe fn quantise<V: Vector>(
     let (left, depth, first) = (product.left, product.depth, |vector: V| vector.lanes()[0].into_f64() as f32);
     V::enabled(
         #[inline(always)]
-        // SAFETY: the caller's promise; reads stop at `depth`.
+        // SAFETY: the lanes are f32, as the rows are. Reads stop at `depth`, and writes at the vector that holds it.
         move || unsafe {
             // Two passes, so that the rows' chains of latencies overlap.
             for (slot, row) in rows.clone().enumerate() {

@@ -23,8 +23,11 @@ struct Block {
     rows: [MaybeUninit<Quantised>; BLOCK_ROWS],
 }
 
+/// Computes `product`, whose right operand is `weights`.
+///
 /// # Safety
-/// That of `Integers::multiply`, on a CPU that runs `D`.
+/// It is valid, and the rows of its `out` and `start` are padded to whole lines. This CPU runs `D`, and `quantise` is
+/// that of a vector of f32.
 pub(super) unsafe fn multiply<D: Dot>(weights: &Integers, product: &Product<f32>, quantise: Quantise) {
     let stride = (product.depth.div_ceil(LINE) | 1) * LINE;
     let blocks = product.rows.div_ceil(BLOCK_ROWS.min(BLOCK_BYTES / stride));
@@ -34,13 +37,13 @@ pub(super) unsafe fn multiply<D: Dot>(weights: &Integers, product: &Product<f32>
     let block = unsafe { block.assume_init_mut() };
     for index in 0..blocks {
         let rows = share(product.rows, blocks, index);
-        // SAFETY: the caller's promise, and the block holds these rows.
+        // SAFETY: they are rows of a valid product, and `blocks` was chosen so that they fit at a stride of whole lines.
         unsafe {
             quantise(product, rows.clone(), block.integers.as_mut_ptr().cast(), stride, block.rows.as_mut_ptr().cast())
         };
         let (groups, tiles) = (product.lines.len().div_ceil(widest), rows.len().div_ceil(D::ROWS));
-        let backwards = product.backwards != (index % 2 == 1);
-        let first_line = |group| product.lines.start + widest * if backwards { groups - 1 - group } else { group };
+        let last_first = product.backwards != (index % 2 == 1);
+        let first_line = |group| product.lines.start + widest * if last_first { groups - 1 - group } else { group };
         for group in 0..groups {
             let lines = first_line(group)..product.lines.end.min(first_line(group) + widest);
             for tile in 0..tiles {
@@ -48,7 +51,7 @@ pub(super) unsafe fn multiply<D: Dot>(weights: &Integers, product: &Product<f32>
                 let slots = share(rows.len(), tiles, tile);
                 let tile =
                     Tile { weights, product, block, stride, first_row: rows.start, slots, lines: lines.clone(), ahead };
-                // SAFETY: the caller's promise, and the tile's rows were quantised above.
+                // SAFETY: its rows were quantised above, and its lines are some of the product's.
                 unsafe { tile.run::<D>() };
             }
         }
@@ -70,6 +73,8 @@ struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    /// # Safety
+    /// That of [`multiply`]. Its `slots` of the block are filled, and its `lines` are the product's.
     #[inline(always)]
     unsafe fn run<D: Dot>(&self) {
         macro_rules! shapes {
@@ -78,7 +83,7 @@ impl Tile<'_> {
                 if const { $rows <= D::ROWS && ($lines == 1 || size_of::<D::Register>() == LINE) }
                     && (self.slots.len(), self.lines.len()) == ($rows, $lines)
                 {
-                    // SAFETY: the promise made to `multiply`.
+                    // SAFETY: this CPU runs `D`, and the constants were just found to be the tile's shape.
                     return unsafe { D::enabled(#[inline(always)] || self.shaped::<D, $rows, $lines>()) };
                 }
             )*};
@@ -86,6 +91,8 @@ impl Tile<'_> {
         shapes!(6 5 4 3 2 1; [4 3 2 1]);
     }
 
+    /// # Safety
+    /// That of [`Self::run`], for a tile of this shape.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops")]
     unsafe fn shaped<D: Dot, const ROWS: usize, const LINES: usize>(&self) {
@@ -94,7 +101,8 @@ impl Tile<'_> {
         let (parts, registers) = (LINE / size, LINES * LINE / size);
         let panel = |line: usize| weights.panels.as_ptr().wrapping_add(line * weights.stride);
         let (panels, ahead) = (panel(self.lines.start), panel(self.ahead));
-        // SAFETY: the promise made to `multiply`. Panels and quantised rows reach to a multiple of `QUAD`.
+        // SAFETY: panels and quantised rows are aligned and filled up to a multiple of `QUAD`, any bits are a
+        // register, and `out` and `start` have whole lines.
         unsafe {
             let left = self.block.integers.as_ptr().add(self.slots.start * self.stride);
             let mut sums = [[std::mem::zeroed::<D::Register>(); 4]; ROWS];
@@ -133,52 +141,6 @@ impl Tile<'_> {
                     }
                     *line_of(product.out).add(line) = values;
                 }
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::dot::Kernel;
-    use super::*;
-    use crate::Level;
-    use crate::kernels::Kernels;
-    use crate::product::Right;
-
-    /// Whole numbers that span their grids are not rounded, so every kernel must give the exact product.
-    #[test]
-    fn every_kernel_is_exact_on_integers() {
-        let extreme = |seed: usize| [-127.0, 127.0, 127.0, (seed * 37 % 255) as f32 - 127.0, -127.0][seed % 5];
-        let kernels = Level::ALL.into_iter().flat_map(Kernel::available);
-        for (kernel, (rows, units, depth)) in
-            kernels.flat_map(|k| [(1, 1, 3), (7, 40, 65), (23, 100, 9), (300, 17, 500)].map(|s| (k, s)))
-        {
-            let zero_points = Vec::from_iter((0..units).map(|unit| (unit * 29) as i8));
-            let weight =
-                |index: usize| (extreme(index / 2) - (index % 2) as f32) - f32::from(zero_points[index / depth]);
-            let (values, scales) = (Vec::from_iter((0..units * depth).map(weight)), vec![1.0; units]);
-            let weights =
-                Integers::with_kernel(&values, [1, units, depth], Some((&scales, &zero_points)), kernel).unwrap();
-            let (left, pitch) = (Vec::from_iter((0..rows * depth).map(extreme)), units.next_multiple_of(LANES));
-            let mut out = vec![f32::NAN; rows * pitch];
-            let product = Product {
-                rows,
-                depth,
-                lines: 0..pitch / LANES,
-                columns: pitch,
-                left: Rows::strided(left.as_ptr(), depth),
-                transposed: false,
-                right: Right::Integers(&raw const weights),
-                start: None,
-                out: Rows::strided(out.as_mut_ptr(), pitch),
-                backwards: rows % 2 == 1,
-            };
-            // SAFETY: the arrays were sized for this product.
-            unsafe { (Kernels::current().multiply)(&product) };
-            for (row, unit) in (0..rows).flat_map(|row| (0..units).map(move |unit| (row, unit))) {
-                let terms = (0..depth).map(|k| f64::from(left[row * depth + k]) * f64::from(values[unit * depth + k]));
-                assert_eq!(out[row * pitch + unit], terms.sum::<f64>() as f32, "{rows} x {units} x {depth}");
             }
         }
     }

@@ -1,13 +1,17 @@
 //! The register tile.
 
+#![allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops")]
+
 use std::ops::Range;
 
-use super::{Stored, lanes};
+use super::{Stored, lanes, stride_of, vectors};
 use crate::buffer::LINE;
 use crate::rows::Rows;
 use crate::simd::{Vector, prefetch};
 
 /// A stack of tiles of one shape over one block of panels. Columns and depth count from that block's corner.
+///
+/// It is *valid* for a shape if those rows and lines of it are a valid `Product`.
 #[derive(Clone)]
 pub(super) struct Strip<T> {
     /// Their numbers among all tiles that use the block.
@@ -26,6 +30,12 @@ pub(super) struct Strip<T> {
     pub out: Rows<T>,
 }
 
+/// How many tiles ahead the rows of a weight gradient are fetched.
+const TILES_AHEAD: usize = 3;
+
+/// A tile's sums: for each row and line, as many of the four vectors as a line has.
+type Sums<V, const ROWS: usize, const LINES: usize> = [[[V; 4]; LINES]; ROWS];
+
 // How a tile reads its operands. A const parameter cannot be an enum.
 const FULL: u8 = 0;
 const F16: u8 = 1;
@@ -33,11 +43,13 @@ const BF16: u8 = 2;
 const TRANSPOSED: u8 = 3;
 
 impl<T: Copy> Strip<T> {
+    /// Computes its tiles, each of `rows` rows and `lines` lines.
+    ///
     /// # Safety
-    /// That of `multiply`, for these tiles, whose shape is one of `V::SHAPES`.
+    /// It is valid for that shape, with panels that hold `stored` and a left operand that is `transposed` or not.
     #[inline(always)]
     pub unsafe fn run<V: Vector<T = T>>(&self, rows: usize, lines: usize, stored: Stored, transposed: bool) {
-        // SAFETY: the caller's promise.
+        // SAFETY: each arm reads the operands as the caller says that they are.
         unsafe {
             match stored {
                 Stored::Full if transposed => self.shaped::<V, TRANSPOSED>(rows, lines),
@@ -49,17 +61,19 @@ impl<T: Copy> Strip<T> {
         }
     }
 
+    /// # Safety
+    /// It is valid for this shape, with the operands that `READ` names.
     #[inline(always)]
     unsafe fn shaped<V: Vector<T = T>, const READ: u8>(&self, rows: usize, lines: usize) {
         if const { !V::HOLDS_TILES } {
-            // SAFETY: the promise made to `run`.
+            // SAFETY: the two functions have the same contract.
             return unsafe { self.in_pieces::<V, READ>(rows, lines) };
         }
         macro_rules! shapes {
             ($($rows:literal: $($lines:literal)*;)*) => {
                 match (rows, lines) {
                     $($(($rows, $lines) if const { $lines <= V::SHAPES.lines[$rows - 1] } => {
-                        // SAFETY: the promise made to `run`.
+                        // SAFETY: the constants are the shape that it is valid for.
                         V::enabled(#[inline(always)] || unsafe { self.tiles::<V, $rows, $lines, READ>() })
                     })*)*
                     _ => unreachable!("no tile of {rows} rows and {lines} lines"),
@@ -69,11 +83,15 @@ impl<T: Copy> Strip<T> {
         shapes!(1: 1 2 3 4; 2: 1 2 3 4; 3: 1 2 3 4; 4: 1 2 3 4; 5: 1 2 3 4; 6: 1 2 3 4; 7: 1 2 3; 8: 1 2 3;);
     }
 
+    /// Computes each tile in pieces of two rows and one line.
+    ///
+    /// # Safety
+    /// It is valid for this shape, with the operands that `READ` names.
     unsafe fn in_pieces<V: Vector<T = T>, const READ: u8>(&self, rows: usize, lines: usize) {
         let rows = rows * self.tiles.len();
         for line in 0..lines {
             let column = line * lanes::<T>();
-            let pairs = Self {
+            let twos = Self {
                 tiles: 0..rows / 2,
                 columns: self.columns - column,
                 panels: self.panels.wrapping_add(line * self.stride),
@@ -81,131 +99,158 @@ impl<T: Copy> Strip<T> {
                 out: self.out.right(column),
                 ..self.clone()
             };
-            let last = Self { tiles: 0..rows % 2, first_row: self.first_row + rows / 2 * 2, ..pairs.clone() };
-            // SAFETY: the promise made to `run`; the pieces cover the same elements.
+            let last = Self { tiles: 0..rows % 2, first_row: self.first_row + rows / 2 * 2, ..twos.clone() };
+            // SAFETY: together they are this strip's rows, on one of its lines.
             unsafe {
-                pairs.tiles::<V, 2, 1, READ>();
+                twos.tiles::<V, 2, 1, READ>();
                 last.tiles::<V, 1, 1, READ>();
             }
         }
     }
 
+    /// # Safety
+    /// It is valid for this shape, with the operands that `READ` names.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops")]
     unsafe fn tiles<V: Vector<T = T>, const ROWS: usize, const LINES: usize, const READ: u8>(&self) {
-        let parts = LINE / size_of::<V>();
-        let line_bytes = if READ == F16 || READ == BF16 { LINE / 2 } else { LINE };
-        let &Self { depth, columns, panels, stride, start, out, .. } = self;
-        let left_step = match self.left {
-            Rows::Strided { stride, .. } if READ == TRANSPOSED => stride,
-            _ => 1,
-        };
-        // SAFETY: the promise made to `run`. Panels are whole lines, and `out` and `start` are cut at `columns`.
-        unsafe {
-            for tile in self.tiles.clone() {
-                let first = self.first_row + (tile - self.tiles.start) * ROWS;
-                let mut left = [std::ptr::null::<T>(); ROWS];
-                for row in 0..ROWS {
-                    left[row] = if READ == TRANSPOSED {
-                        self.left.at(0).wrapping_add(first + row)
-                    } else {
-                        self.left.at(first + row)
-                    };
+        // A copy, which the compiler knows that the stores do not change.
+        let strip = self.clone();
+        for tile in strip.tiles.clone() {
+            let first = strip.first_row + (tile - strip.tiles.start) * ROWS;
+            let ahead = if tile < LINES { strip.next.wrapping_add(tile * strip.stride) } else { strip.panels };
+            // A weight gradient is too large for the cache, and with few terms mostly waits for its memory.
+            if let (TRANSPOSED, Rows::Strided { first: out, stride, .. }) = (READ, strip.out) {
+                for row in first + TILES_AHEAD * ROWS..first + (TILES_AHEAD + 1) * ROWS {
+                    (0..LINES).for_each(|line| prefetch(out.wrapping_add(row * stride + line * lanes::<T>()).cast()));
                 }
-                let ahead = if tile < LINES { self.next.wrapping_add(tile * stride) } else { panels };
-
-                let mut sums = [[[V::zero(); 4]; LINES]; ROWS];
-                for k in 0..depth {
-                    macro_rules! right {
-                        ($line:expr, $part:expr) => {{
-                            let at = panels.add($line * stride + k * line_bytes + $part * (line_bytes / parts));
-                            match READ {
-                                F16 => V::load_f16(at.cast()),
-                                BF16 => V::load_bf16(at.cast()),
-                                _ => V::load(at.cast()),
-                            }
-                        }};
-                    }
-                    if ROWS >= 4 {
-                        prefetch(ahead.wrapping_add(k * line_bytes));
-                    }
-                    // Whichever operand needs fewer registers is held, and the other streams past it.
-                    if ROWS < LINES * parts {
-                        let mut held = [V::zero(); ROWS];
-                        for row in 0..ROWS {
-                            held[row] = V::splat(*left[row].add(k * left_step));
-                        }
-                        for line in 0..LINES {
-                            for part in 0..parts {
-                                let right = right!(line, part);
-                                for row in 0..ROWS {
-                                    sums[row][line][part] = held[row].mul_add(right, sums[row][line][part]);
-                                }
-                            }
-                        }
-                    } else {
-                        let mut held = [[V::zero(); 4]; LINES];
-                        for line in 0..LINES {
-                            for part in 0..parts {
-                                held[line][part] = right!(line, part);
-                            }
-                        }
-                        for row in 0..ROWS {
-                            let left = V::splat(*left[row].add(k * left_step));
-                            for line in 0..LINES {
-                                for part in 0..parts {
-                                    sums[row][line][part] = left.mul_add(held[line][part], sums[row][line][part]);
-                                }
-                            }
-                        }
-                    }
-                }
-
-                if columns < LINES * lanes::<T>() {
-                    let mut whole = [[[V::zero(); 4]; LINES]; ROWS];
-                    for row in 0..ROWS {
-                        for index in 0..LINES * parts {
-                            whole[row].as_flattened_mut()[index] = sums[row][index / parts][index % parts];
-                        }
-                    }
-                    self.finish_ragged_edge::<V>(first, whole.as_flattened().as_flattened(), 4 * LINES);
-                    continue;
-                }
-                if let Some(start) = start {
-                    for row in 0..ROWS {
-                        let start = start.at(first + row);
-                        for index in 0..LINES * parts {
-                            let sum = &mut sums[row][index / parts][index % parts];
-                            *sum = V::load(start.add(index * V::LANES)) + *sum;
-                        }
-                    }
-                }
-                for row in 0..ROWS {
-                    let out = out.at(first + row);
-                    for index in 0..LINES * parts {
-                        sums[row][index / parts][index % parts].store(out.add(index * V::LANES));
-                    }
+            }
+            // SAFETY: the `ROWS` rows from `first` are one of the strip's tiles.
+            unsafe {
+                let sums = strip.sums::<V, ROWS, LINES, READ>(first, ahead);
+                if strip.columns >= LINES * lanes::<T>() {
+                    strip.finish(first, sums, usize::MAX);
+                } else {
+                    strip.finish(first, sums, strip.columns);
                 }
             }
         }
     }
 
-    /// Stores a tile whose last line passes `columns`. `sums` has `pitch` vectors for each row from `first`.
-    #[inline(never)]
-    unsafe fn finish_ragged_edge<V: Vector<T = T>>(&self, first: usize, sums: &[V], pitch: usize) {
-        V::enabled(
-            #[inline(always)]
-            // SAFETY: the promise made to `run`; every access stops at `columns`.
-            || unsafe {
-                for (row, sums) in (first..).zip(sums.chunks(pitch)) {
-                    for (at, mut sum) in (0..self.columns).step_by(V::LANES).zip(sums.iter().copied()) {
-                        if let Some(start) = self.start {
-                            sum = V::load_within(start.at(row), at, self.columns) + sum;
-                        }
-                        sum.store_within(self.out.at(row), at, self.columns);
+    /// The sums of the tile whose rows begin at `first`. It fetches the panel at `ahead` meanwhile.
+    ///
+    /// # Safety
+    /// That tile's operands are readable, as `READ` names them.
+    #[inline(always)]
+    unsafe fn sums<V: Vector<T = T>, const ROWS: usize, const LINES: usize, const READ: u8>(
+        &self,
+        first: usize,
+        ahead: *const u8,
+    ) -> Sums<V, ROWS, LINES> {
+        let parts = vectors::<V>();
+        let line_bytes = if READ == F16 || READ == BF16 { LINE / 2 } else { LINE };
+        let step = if READ == TRANSPOSED { stride_of(self.left) } else { 1 };
+        let mut left = [std::ptr::null::<T>(); ROWS];
+        for row in 0..ROWS {
+            let row_first = if READ == TRANSPOSED { self.left.right(first + row) } else { self.left.down(first + row) };
+            // SAFETY: it is a row of the tile, and strided rows have no list to read.
+            left[row] = unsafe { row_first.at(0) };
+        }
+        let mut sums = [[[V::zero(); 4]; LINES]; ROWS];
+        for k in 0..self.depth {
+            if ROWS >= 4 {
+                prefetch(ahead.wrapping_add(k * line_bytes));
+            }
+            add_term(
+                &mut sums,
+                #[inline(always)]
+                // SAFETY: each of the tile's rows has `depth` terms.
+                |row| V::splat(unsafe { *left[row].add(k * step) }),
+                #[inline(always)]
+                // SAFETY: each of the tile's panels has `depth` whole lines.
+                |line, part| unsafe {
+                    let at = self.panels.add(line * self.stride + k * line_bytes + part * (line_bytes / parts));
+                    match READ {
+                        F16 => V::load_f16(at.cast()),
+                        BF16 => V::load_bf16(at.cast()),
+                        _ => V::load(at.cast()),
                     }
+                },
+            );
+        }
+        sums
+    }
+
+    /// Adds `start` to the sums of the tile whose rows begin at `first`, and stores them, up to column `end`.
+    ///
+    /// # Safety
+    /// Those elements are readable in `start` and writable in `out`. Only the last line may pass `end`.
+    #[inline(always)]
+    unsafe fn finish<V: Vector<T = T>, const ROWS: usize, const LINES: usize>(
+        &self,
+        first: usize,
+        mut sums: Sums<V, ROWS, LINES>,
+        end: usize,
+    ) {
+        let parts = vectors::<V>();
+        let end = |index: usize| if index / parts + 1 == LINES { end } else { usize::MAX };
+        // All loads come first: one that follows a store to the same cache line may have to wait for it.
+        if let Some(start) = self.start {
+            for row in 0..ROWS {
+                // SAFETY: it is a row of the tile.
+                let start = unsafe { start.at(first + row) };
+                for index in 0..LINES * parts {
+                    let sum = &mut sums[row][index / parts][index % parts];
+                    // SAFETY: the load is within the tile's lines, and stops at `end`.
+                    *sum = unsafe { V::load_within(start, index * V::LANES, end(index)) } + *sum;
                 }
-            },
-        );
+            }
+        }
+        for row in 0..ROWS {
+            // SAFETY: it is a row of the tile.
+            let out = unsafe { self.out.at(first + row) };
+            for index in 0..LINES * parts {
+                // SAFETY: the store is within the tile's lines, and stops at `end`.
+                unsafe { sums[row][index / parts][index % parts].store_within(out, index * V::LANES, end(index)) };
+            }
+        }
+    }
+}
+
+/// Adds one term to each sum: `left` of its row times `right` of its line and part.
+#[inline(always)]
+fn add_term<V: Vector, const ROWS: usize, const LINES: usize>(
+    sums: &mut Sums<V, ROWS, LINES>,
+    left: impl Fn(usize) -> V,
+    right: impl Fn(usize, usize) -> V,
+) {
+    let parts = vectors::<V>();
+    // Whichever operand needs fewer registers is held, and the other streams past it.
+    if const { ROWS < LINES * vectors::<V>() } {
+        let mut held = [V::zero(); ROWS];
+        for row in 0..ROWS {
+            held[row] = left(row);
+        }
+        for line in 0..LINES {
+            for part in 0..parts {
+                let right = right(line, part);
+                for row in 0..ROWS {
+                    sums[row][line][part] = held[row].mul_add(right, sums[row][line][part]);
+                }
+            }
+        }
+    } else {
+        let mut held = [[V::zero(); 4]; LINES];
+        for line in 0..LINES {
+            for part in 0..parts {
+                held[line][part] = right(line, part);
+            }
+        }
+        for row in 0..ROWS {
+            let left = left(row);
+            for line in 0..LINES {
+                for part in 0..parts {
+                    sums[row][line][part] = left.mul_add(held[line][part], sums[row][line][part]);
+                }
+            }
+        }
     }
 }

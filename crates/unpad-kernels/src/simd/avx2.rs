@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
+use super::{MAX_LANES, Vector};
 use crate::product::Shapes;
 
 vector_type!(F32(__m256): _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
@@ -79,6 +79,16 @@ impl Vector for F32 {
     #[inline(always)]
     fn shift_into_exponent(self) -> Self {
         Self(detected!(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)))))
+    }
+    #[inline(always)]
+    fn transpose(mut square: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
+        transpose_fours!(square: _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_shuffle_ps);
+        for row in 0..4 {
+            let (top, bottom) = (square[row].0, square[row + 4].0);
+            square[row] = Self(detected!(_mm256_permute2f128_ps::<0x20>(top, bottom)));
+            square[row + 4] = Self(detected!(_mm256_permute2f128_ps::<0x31>(top, bottom)));
+        }
+        square
     }
     #[inline(always)]
     unsafe fn store_low_bytes(self, to: *mut i8) {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
+use super::{MAX_LANES, Vector};
 use crate::product::Shapes;
 
 vector_type!(F32(__m512): _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
@@ -73,6 +73,22 @@ impl Vector for F32 {
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [Self(_mm512_permutex2var_ps(self.0, low, other.0)), Self(_mm512_permutex2var_ps(self.0, high, other.0))]
         })
+    }
+    #[inline(always)]
+    fn transpose(mut square: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
+        transpose_fours!(square: _mm512_unpacklo_ps _mm512_unpackhi_ps _mm512_shuffle_ps);
+        for row in 0..4 {
+            let (a, b, c, d) = (square[row].0, square[row + 4].0, square[row + 8].0, square[row + 12].0);
+            detected!({
+                let even = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0x88>(c, d));
+                let odd = (_mm512_shuffle_f32x4::<0xdd>(a, b), _mm512_shuffle_f32x4::<0xdd>(c, d));
+                square[row] = Self(_mm512_shuffle_f32x4::<0x88>(even.0, even.1));
+                square[row + 4] = Self(_mm512_shuffle_f32x4::<0x88>(odd.0, odd.1));
+                square[row + 8] = Self(_mm512_shuffle_f32x4::<0xdd>(even.0, even.1));
+                square[row + 12] = Self(_mm512_shuffle_f32x4::<0xdd>(odd.0, odd.1));
+            })
+        }
+        square
     }
     #[inline(always)]
     unsafe fn store_low_bytes(self, to: *mut i8) {

@@ -34,6 +34,23 @@ macro_rules! detected {
     }};
 }
 
+/// Transposes each 4 × 4 square of 32-bit lanes that four successive vectors have in one 128-bit part.
+#[cfg(target_arch = "x86_64")]
+macro_rules! transpose_fours {
+    ($square:ident: $low:ident $high:ident $shuffle:ident) => {
+        for first in (0..Self::LANES).step_by(4) {
+            let (a, b, c, d) = ($square[first].0, $square[first + 1].0, $square[first + 2].0, $square[first + 3].0);
+            detected!({
+                let (low, high) = (($low(a, b), $low(c, d)), ($high(a, b), $high(c, d)));
+                $square[first] = Self($shuffle::<0x44>(low.0, low.1));
+                $square[first + 1] = Self($shuffle::<0xee>(low.0, low.1));
+                $square[first + 2] = Self($shuffle::<0x44>(high.0, high.1));
+                $square[first + 3] = Self($shuffle::<0xee>(high.0, high.1));
+            })
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -99,11 +116,29 @@ pub(crate) trait Vector:
         Self::constant(1.0)
     }
 
+    /// The transpose of the square that the first `LANES` vectors form.
+    #[inline(always)]
+    fn transpose(mut square: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
+        // A perfect shuffle rotates the bits of an element's index by one, so this many swap row and column.
+        macro_rules! shuffle_if_wider_than {
+            ($($lanes:literal)*) => {$(
+                if const { Self::LANES > $lanes } {
+                    let before = square;
+                    for row in 0..Self::LANES / 2 {
+                        [square[2 * row], square[2 * row + 1]] = before[row].zip(before[row + Self::LANES / 2]);
+                    }
+                }
+            )*};
+        }
+        shuffle_if_wider_than!(1 2 4 8);
+        square
+    }
+
     /// # Safety
     /// `LANES` elements are readable.
     #[inline(always)]
     unsafe fn load(from: *const Self::T) -> Self {
-        // SAFETY: the caller's promise; a vector is nothing but its lanes.
+        // SAFETY: a vector is nothing but `LANES` elements, and the read needs no alignment.
         unsafe { from.cast::<Self>().read_unaligned() }
     }
 
@@ -111,31 +146,31 @@ pub(crate) trait Vector:
     /// `LANES` elements are writable.
     #[inline(always)]
     unsafe fn store(self, to: *mut Self::T) {
-        // SAFETY: the caller's promise; a vector is nothing but its lanes.
+        // SAFETY: a vector is nothing but `LANES` elements, and the write needs no alignment.
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
 
-    /// The first `count` lanes, for `count < LANES`, and zeros.
+    /// The first `count` lanes, and zeros.
     ///
     /// # Safety
-    /// `count` elements are readable.
+    /// `count` is less than `LANES`, and that many elements are readable.
     #[inline(always)]
     unsafe fn load_part(from: *const Self::T, count: usize) -> Self {
         let mut lanes = [Self::T::default(); MAX_LANES];
-        // SAFETY: the caller's promise, and `lanes` is as large as any vector.
+        // SAFETY: only `count` elements are read, and `lanes` is as large as any vector.
         unsafe {
             from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
             Self::load(lanes.as_ptr())
         }
     }
 
-    /// Stores the first `count` lanes, for `count < LANES`.
+    /// Stores the first `count` lanes.
     ///
     /// # Safety
-    /// `count` elements are writable.
+    /// `count` is less than `LANES`, and that many elements are writable.
     #[inline(always)]
     unsafe fn store_part(self, to: *mut Self::T, count: usize) {
-        // SAFETY: the caller's promise, and `self` has more than `count` lanes.
+        // SAFETY: only `count` elements are written, and `self` has more lanes than that.
         unsafe { to.copy_from_nonoverlapping((&raw const self).cast(), count) }
     }
 
@@ -145,7 +180,7 @@ pub(crate) trait Vector:
     /// Those elements are readable.
     #[inline(always)]
     unsafe fn load_within(row: *const Self::T, at: usize, end: usize) -> Self {
-        // SAFETY: the caller's promise; no branch reads at or past `end`.
+        // SAFETY: no branch reads at or past `end`.
         unsafe {
             if at + Self::LANES <= end {
                 Self::load(row.add(at))
@@ -163,7 +198,7 @@ pub(crate) trait Vector:
     /// Those elements are writable.
     #[inline(always)]
     unsafe fn store_within(self, row: *mut Self::T, at: usize, end: usize) {
-        // SAFETY: the caller's promise; no branch writes at or past `end`.
+        // SAFETY: no branch writes at or past `end`.
         unsafe {
             if at + Self::LANES <= end {
                 self.store(row.add(at));
@@ -177,7 +212,7 @@ pub(crate) trait Vector:
     /// `LANES` elements are readable.
     #[inline(always)]
     unsafe fn load_f16(from: *const half::f16) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from_lanes` only asks for the `LANES` lanes that are readable.
         Self::from_lanes(|lane| Self::T::from_f64(unsafe { from.add(lane).read() }.to_f32().into()))
     }
 
@@ -185,7 +220,7 @@ pub(crate) trait Vector:
     /// `LANES` elements are readable.
     #[inline(always)]
     unsafe fn load_bf16(from: *const half::bf16) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from_lanes` only asks for the `LANES` lanes that are readable.
         Self::from_lanes(|lane| Self::T::from_f64(unsafe { from.add(lane).read() }.to_f32().into()))
     }
 
@@ -196,7 +231,7 @@ pub(crate) trait Vector:
     #[inline(always)]
     unsafe fn store_low_bytes(self, to: *mut i8) {
         for lane in 0..Self::LANES {
-            // SAFETY: the caller's promise, and a lane has at least 32 bits.
+            // SAFETY: it is one of the `LANES` writable bytes, and a lane has at least 32 bits.
             unsafe { to.add(lane).write((&raw const self).cast::<u32>().add(lane).read() as i8) };
         }
     }
@@ -219,6 +254,19 @@ pub(crate) trait Vector:
         unsafe { self.store(lanes.as_mut_ptr()) };
         lanes
     }
+}
+
+/// The same pointer, of which the compiler then knows nothing. It steps through many rows with one register, where
+/// the compiler would keep an address for each on the stack.
+#[inline(always)]
+#[allow(unused_mut, clippy::pointers_in_nomem_asm_block, reason = "the block does not follow the pointer")]
+pub(crate) fn opaque<T>(mut pointer: *const T) -> *const T {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: the block is empty.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+    }
+    pointer
 }
 
 /// Asks for the cache line at `address` to be brought into L2. Any address is harmless.

@@ -14,17 +14,19 @@ fn apply<T: Real + unpad::Element<Compute = T>>(activation: Activation, values: 
     rnn.run(Batch::new(values.view().insert_axis(Axis(1)), &layout), None).unwrap().values.remove_axis(Axis(1))
 }
 
-fn sweep<T: Real + unpad::Element<Compute = T>>() {
+/// Up to `±limit`, beyond which the sigmoid is subnormal. The `slopes` are for fused multiply-add and portable code.
+fn sweep<T: Real + unpad::Element<Compute = T>>(limit: f64, slopes: [f64; 2]) {
+    let slope = slopes[usize::from(unpad::simd_level().unwrap() == "portable")];
+    let evenly = |end| Array1::linspace(0.01, end, 30_000);
     let magnitudes =
-        Array1::geomspace(1e-30, 80.0, 20_000).unwrap().into_iter().chain(Array1::linspace(0.01, 20.0, 40_000));
+        Array1::geomspace(1e-30, 1.0, 10_000).unwrap().into_iter().chain(evenly(20.0)).chain(evenly(limit));
     let values = Array1::from_iter(magnitudes.flat_map(|size: f64| [size, -size]).map(T::from_f64));
     for activation in [Activation::Sigmoid, Activation::Tanh] {
         for (x, y) in values.iter().zip(apply(activation, &values)) {
             let (x, y) = (x.into_f64(), y.into_f64());
             let expected = activate(activation, x);
-            // Far in the tail, the error that rounding `x` itself would cause is allowed too.
-            let allowed =
-                (4.0 + if activation == Activation::Sigmoid { (-x).max(0.0) } else { 0.0 }) * T::epsilon().into_f64();
+            let tail = if activation == Activation::Sigmoid { (-x).max(0.0) } else { 0.0 };
+            let allowed = (3.0 + slope * tail) * T::epsilon().into_f64();
             assert!((y - expected).abs() <= allowed * expected.abs(), "{activation:?}({x}) is {y}, not {expected}");
         }
     }
@@ -34,9 +36,9 @@ fn sweep<T: Real + unpad::Element<Compute = T>>() {
 }
 
 #[test]
-fn sigmoid_and_tanh_are_within_four_units_in_the_last_place() {
-    sweep::<f32>();
-    sweep::<f64>();
+fn sigmoid_and_tanh_are_within_three_epsilons_plus_a_slope_in_the_sigmoids_tail() {
+    sweep::<f32>(87.0, [0.01, 0.5]);
+    sweep::<f64>(708.0, [0.16, 0.7]);
 }
 
 #[test]
