@@ -6,7 +6,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-CARGO_TEST := cargo test --locked -p unpad-model -p unpad-kernels -p unpad
+CARGO_TEST := cargo test --locked -p unpad-model -p unpad-formats -p unpad-kernels -p unpad
 NVRTC = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/lib
 
 OLDEST_TORCH := $(shell sed -n 's/^torch = \["torch>=\(.*\)"\]/\1/p' pyproject.toml)

@@ -1,7 +1,6 @@
 """Prepared recurrent layers."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,18 +9,8 @@ from . import _native
 from ._arrays import F32, F64, I64, compute_type, empty, float_type, floats, integers, vector
 from ._batch import open_batch
 from ._call import State, close_state, input_type, open_reset, open_state
-from ._files import Path, plain_attribute
-
-_FIELDS = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh", "onnx_variant")
-
-
-def _recurrent(weights: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
-    """The entries that may be a layer's, with those of nested mappings under dotted names."""
-    for key in weights:
-        if str(key).rpartition(".")[2].startswith(_FIELDS):
-            yield f"{path}{key}", weights[key]
-        elif isinstance(weights, dict) and isinstance(weights[key], dict):
-            yield from _recurrent(weights[key], f"{path}{key}.")
+from ._files import File, native_source, plain_attribute, write
+from ._state_dict import recurrent_arrays
 
 
 class Plan(NamedTuple):
@@ -59,29 +48,27 @@ class Rnn:
 
         `weights` holds arrays or tensors, and may be a whole model's; with only one stack in it, no prefix is needed.
         The cell and sizes follow from the shapes. A one-gate cell needs `nonlinearity`, "tanh" or "relu".
+        Pruning, weight norm and weight drop are computed. Any other key that looks like part of the stack is refused.
         """
-        if not isinstance(weights, Mapping):
-            raise TypeError(f"weights is a {type(weights).__name__}, but must map names to arrays: a state dict.")
-        found = dict(_recurrent(weights))
-        dtype = F64 if any(float_type(value, F32) == F64 for value in found.values()) else F32
-        arrays = [(name, floats(name, value, dtype)) for name, value in found.items()]
-        return cls(_native.Rnn.from_state_dict(arrays, prefix, nonlinearity))
+        return cls(_native.Rnn.from_state_dict(recurrent_arrays(weights), prefix, nonlinearity))
 
     @classmethod
-    def load(cls, path: Path, name: str | None = None, nonlinearity: str | None = None) -> "Rnn":
+    def load(cls, path: File, name: str | None = None, nonlinearity: str | None = None) -> "Rnn":
         """Read a layer or stack from safetensors, `.npz`, a PyTorch checkpoint or ONNX. Pickled code never runs.
 
-        `name` is one from `list_layers`, or an end of one that fits no other. A file with one layer needs none.
-        PyTorch's weights do not say whether a one-gate cell is "tanh" or "relu", so that cell needs `nonlinearity`.
+        `path` may also be an index of shards, or a binary file that is open. `name` is one from `list_layers`, an end
+        of one that fits no other, or that of a node inside an ONNX stack. A file with one layer needs none.
+        PyTorch's weights do not say whether a one-gate cell is "tanh" or "relu", so that cell needs `nonlinearity`,
+        unless its module is pickled whole.
         """
-        return cls(_native.load(os.fsdecode(path), name, nonlinearity))
+        return cls(_native.load(native_source(path), name, nonlinearity))
 
     @classmethod
     def from_bytes(
         cls, data: bytes | bytearray | memoryview, name: str | None = None, nonlinearity: str | None = None
     ) -> "Rnn":
         """As `load`, from the content of a file."""
-        return cls(_native.from_bytes(data if isinstance(data, bytes) else bytes(memoryview(data)), name, nonlinearity))
+        return cls(_native.load(data if isinstance(data, bytes) else bytes(memoryview(data)), name, nonlinearity))
 
     @classmethod
     def from_onnx_arrays(cls, op_type: str, W: Any, R: Any, B: Any = None, P: Any = None, **attributes: Any) -> "Rnn":
@@ -95,9 +82,9 @@ class Rnn:
         given = [(name, plain_attribute(value)) for name, value in attributes.items() if value is not None]
         return cls(_native.from_onnx_arrays(op_type, (floats("W", W, dtype), floats("R", R, dtype), b, p), given))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: File) -> None:
         """Write safetensors with PyTorch's keys, which `load` reads back bit for bit. A failure leaves `path` whole."""
-        _native.save(self._native, os.fsdecode(path))
+        write(self._native, path)
 
     def to_bytes(self) -> bytes:
         """The content of the file that `save` writes."""
@@ -122,7 +109,8 @@ class Rnn:
         of `[time, features]` arrays, a `Ragged`, a `PackedSequence`, or one `[time, features]` sequence. The output
         has the same form and float type, with rows of `output_size` and zeros for padding.
 
-        `state` is `h`, or `(h, c)` for an LSTM, each `[layers * directions, batch, width]`; None is zeros.
+        `state` is `h`, or `(h, c)` for an LSTM, each `[layers * directions, batch, width]`. None is zeros, or
+        the initial state that an ONNX file stores.
         `reset` has the form of `x` without its features, and marks the steps before which the state is zeroed.
 
         `mask`, in place of `lengths`, has the shape of a padded `x` without its features, and is true where a step is

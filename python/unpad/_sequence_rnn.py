@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import _native
-from ._arrays import F32, Array, DType, compute_type, empty, float_type, floats
+from ._arrays import F32, Array, DType, compute_type, empty, float_type, floats, optional_vector
 from ._batch import padded_layout
 
 _ACTIVATIONS = {"none": 0, "relu": 1, "relu1": 2, "relu6": 3, "tanh": 4, "sigmoid": 6}
@@ -104,12 +104,13 @@ class SequenceRnn:
         values = floats("input", input, dtype)
         if values.ndim != 3:
             raise ValueError(f"input has shape {list(values.shape)}, but must have rank 3.")
-        try:
+        if mask is None:
+            first, second, _ = values.shape
+            layout = _native.Layout.of_sequence_rnn(
+                first, second, bool(time_major), optional_vector("lengths", lengths)
+            )
+        else:
             layout = padded_layout(values.shape, lengths, not time_major, mask)
-        except ValueError as error:
-            raise ValueError(
-                str(error).replace(f"batch_first={bool(time_major)}", f"time_major={not time_major}")
-            ) from None
         native = self._computing_in(compute_type(dtype))
         outputs = [empty((*values.shape[:2], size), dtype) for size in native.output_sizes(bool(merge_outputs))]
         states = [

@@ -35,7 +35,7 @@ class Streams:
             return len(self._native)
 
     def open(self) -> int:
-        """Open a stream whose state is zero, and return its id."""
+        """Open a stream at zero, or at the initial state that the layer's file stores, and return its id."""
         with self._turns.lock:
             return self._native.open()
 
@@ -45,7 +45,7 @@ class Streams:
             self._native.close(stream)
 
     def reset(self, stream: int) -> None:
-        """Set a stream's state to zero."""
+        """Put a stream back as it was when it was opened."""
         with self._turns.lock:
             self._native.reset(stream)
 

@@ -153,6 +153,12 @@ def folded():
             {"a": a, "r": a[0, 0]},
             18,
         ),
+        "tiled": ([node("Tile", ["a", "r"], ["W"])], {"a": a[:, :2, :1], **ints(r=[1, 2, 3])}, 18),
+        "chosen": (
+            [node("Equal", ["i", "j"], ["c"]), node("Where", ["c", "a", "b"], ["W"])],
+            {"a": a, "b": a[0, 0], **ints(i=[[1], [0], [2], [1]], j=[1])},
+            18,
+        ),
         "weight norm": (
             [node("ReduceL2", ["a", "x"], ["n"]), node("Div", ["a", "n"], ["u"]), node("Mul", ["u", "g"], ["W"])],
             {"a": a, "g": a[..., :1], **ints(x=[2])},

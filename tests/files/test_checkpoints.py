@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import gzip
 import io
 import os
 import pickle
@@ -9,47 +10,14 @@ import sys
 import types
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 import safetensors.torch
 import torch
 import unpad
 from torch import nn
-
-WRITERS = {
-    "safetensors": safetensors.torch.save_file,
-    "zip": torch.save,
-    "zip, protocol 5": lambda data, path: torch.save(data, path, pickle_protocol=5),
-    "legacy": lambda data, path: torch.save(data, path, _use_new_zipfile_serialization=False),
-    "legacy, protocol 1": lambda data, path: torch.save(
-        data, path, _use_new_zipfile_serialization=False, pickle_protocol=1
-    ),
-    "npz": lambda data, path: write_npz(np.savez, data, path),
-    "compressed npz": lambda data, path: write_npz(np.savez_compressed, data, path),
-}
-PICKLES = [name for name in WRITERS if name.startswith(("zip", "legacy"))]
-
-
-def write_npz(write, data, path):
-    with open(path, "wb") as file:
-        write(file, **data)
-
-
-@pytest.fixture
-def path(tmp_path):
-    """A suffix that says nothing."""
-    return tmp_path / "model.bin"
-
-
-def assert_holds(rnn, module):
-    """The layer has exactly the module's weights."""
-    ours = safetensors.numpy.load(rnn.to_bytes())
-    theirs = {key if "_l" in key else f"{key}_l0": value for key, value in module.state_dict().items()}
-    assert ours.keys() == theirs.keys()
-    for key, value in theirs.items():
-        expected = value if value.dtype == torch.float64 else value.float()
-        np.testing.assert_array_equal(ours[key], expected.numpy(), strict=True)
+from writers import PICKLES, WRITERS, assert_holds, write_npz
 
 
 class Tagger(nn.Module):
@@ -91,6 +59,81 @@ def test_bf16(path, writer):
     module = nn.GRU(3, 4).bfloat16()
     WRITERS[writer](module.state_dict(), path)
     assert_holds(unpad.Rnn.load(path), module)
+
+
+def as_numpy(module):
+    return {
+        key: value.float().numpy().astype(ml_dtypes.bfloat16) if value.dtype == torch.bfloat16 else value.numpy()
+        for key, value in module.state_dict().items()
+    }
+
+
+def test_bf16_in_npz(path):
+    module = nn.GRU(3, 4).bfloat16()
+    write_npz(np.savez, as_numpy(module), path)
+    assert_holds(unpad.Rnn.load(path), module)
+
+
+@pytest.mark.parametrize("writer", PICKLES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_numpy_arrays_in_a_checkpoint(path, writer, dtype):
+    module = nn.LSTM(3, 20, dtype=dtype)
+    arrays = as_numpy(module)
+    arrays["weight_ih_l0"] = np.asfortranarray(arrays["weight_ih_l0"])
+    arrays["bias_ih_l0"] = arrays["bias_ih_l0"].repeat(2)[::2]
+    if dtype != torch.bfloat16:
+        arrays["bias_hh_l0"] = arrays["bias_hh_l0"].astype(arrays["bias_hh_l0"].dtype.newbyteorder())
+    WRITERS[writer]({"step": np.int64(3), "model": arrays}, path)
+    assert_holds(unpad.Rnn.load(path), module)
+
+
+@pytest.mark.parametrize("writer", PICKLES)
+@pytest.mark.parametrize("source", ["cpu_tensor", "numpy"])
+def test_saved_from_xla(path, writer, source):
+    class OnXla:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def __reduce__(self):
+            data = self.tensor if source == "cpu_tensor" else self.tensor.numpy()
+            return getattr(torch._utils, f"_rebuild_device_tensor_from_{source}"), (data, torch.float32, "xla:0", False)
+
+    module = nn.GRU(3, 4)
+    WRITERS[writer]({key: OnXla(value) for key, value in module.state_dict().items()}, path)
+    assert_holds(unpad.Rnn.load(path), module)
+
+
+def test_open_files(path):
+    module = nn.GRU(3, 4)
+    torch.save(module.state_dict(), path)
+    path.with_suffix(".gz").write_bytes(gzip.compress(path.read_bytes()))
+    after_header = io.BytesIO(b"header" + path.read_bytes())
+    after_header.seek(6)
+    with path.open("rb") as plain, gzip.open(path.with_suffix(".gz")) as unzipped:
+        assert [layer.cell for layer in unpad.list_layers(io.BytesIO(path.read_bytes()))] == ["gru"]
+        for file in [plain, unzipped, after_header]:
+            assert_holds(rnn := unpad.Rnn.load(file), module)
+    with path.open("w+b") as file:
+        rnn.save(file)
+        file.seek(0)
+        assert unpad.Rnn.load(file).to_bytes() == rnn.to_bytes()
+    with path.open() as text, pytest.raises(TypeError, match="open as text"):
+        unpad.Rnn.load(text)
+    with pytest.raises(TypeError, match="path is a int"):
+        unpad.Rnn.load(3)
+
+
+@pytest.mark.parametrize("writer", PICKLES)
+@pytest.mark.parametrize("kind", [nn.RNN, nn.RNNCell])
+def test_a_whole_module_knows_its_nonlinearity(path, writer, kind):
+    model = nn.ModuleDict({name: kind(3, 4, nonlinearity=name) for name in ["relu", "tanh"]})
+    for name, other in [("relu", "tanh"), ("tanh", "relu")]:
+        expected = unpad.Rnn.from_state_dict(model[name].state_dict(), nonlinearity=name).to_bytes()
+        for saved, key in [(model, name), (model[name], None), ({"model": [model]}, name)]:
+            WRITERS[writer](saved, path)
+            assert unpad.Rnn.load(path, key).to_bytes() == unpad.Rnn.load(path, key, name).to_bytes() == expected
+            with pytest.raises(ValueError, match=f"the file says {name.title()}"):
+                unpad.Rnn.load(path, key, other)
 
 
 @pytest.mark.parametrize("change", [np.asfortranarray, lambda a: a.astype(">f4"), lambda a: a.astype(">f4", order="F")])

@@ -79,6 +79,7 @@ def two_nodes(glue, directions=1, outputs=("Y",), **upper):
     stored = {f"{name}0": array for name, array in graphs.weights("GRU", 3, 4, directions).items()}
     stored |= {f"{name}1": array for name, array in graphs.weights("GRU", 4 * directions, 4, directions, 1).items()}
     stored |= {"one": np.int64([1]), "merge": np.int64([0, 0, -1]), "rows": np.int64([-1, 2, 4 * directions])}
+    stored |= {"fine": np.float32(1 / 127), "coarse": np.float32(0.1), "zero": np.int8(0)}
     nodes = [
         make_node("GRU", ["X", "W0", "R0", "B0"], ["A"], "lower", hidden_size=4, direction=direction),
         *glue,
@@ -89,6 +90,7 @@ def two_nodes(glue, directions=1, outputs=("Y",), **upper):
 
 SQUEEZE = make_node("Squeeze", ["A", "one"], ["a"])
 MERGE = [make_node("Transpose", ["A"], ["a"], perm=[0, 2, 1, 3]), make_node("Reshape", ["a", "merge"], ["B"])]
+QUANTISE = make_node("QuantizeLinear", ["a", "fine", "zero"], ["q"])
 SWAP = {"perm": [1, 0, 2]}
 
 
@@ -118,11 +120,44 @@ def test_nodes_that_stack(model):
         two_nodes([make_node("Transpose", ["A"], ["a"], perm=[0, 2, 3, 1]), MERGE[1]], 2),
         two_nodes(MERGE, outputs=["Y", "B"]),
         two_nodes(MERGE, layout=1),
+        two_nodes([SQUEEZE, QUANTISE, make_node("DequantizeLinear", ["q", "coarse", "zero"], ["B"])]),
+        two_nodes([SQUEEZE, make_node("QuantizeLinear", ["a", "fine", "zero"], ["B"])]),
     ],
 )
 def test_nodes_that_do_not_stack(model):
     with pytest.raises(ValueError, match=r'2 recurrent layers.*\s+"lower": GRU\(3, 4.*\s+"upper"'):
         load(model)
+
+
+def test_a_stack_quantised_by_onnx_runtime_is_one_stack(tmp_path):
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([{"X": X}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    model = Chain(rnn=nn.LSTM(3, 4, 3, bidirectional=True))
+    plain = graphs.export(model, (torch.from_numpy(X),), tmp_path / "plain.onnx", dynamo=False, input_names=["X"])
+    quantization.quantize_static(plain, tmp_path / "qdq.onnx", Calibration(), op_types_to_quantize=["LSTM"])
+    assert [layer.num_layers for layer in unpad.list_layers(tmp_path / "qdq.onnx")] == [3]
+    (expected,) = graphs.run(onnx.load(tmp_path / "qdq.onnx"), X=X)
+    # The runtime also rounds the activations to 8 bits.
+    np.testing.assert_allclose(unpad.Rnn.load(tmp_path / "qdq.onnx")(X)[0], expected, atol=0.01)
+
+
+def test_a_node_inside_a_stack_loads_by_itself():
+    model = two_nodes(MERGE, 2)
+    whole, lower, upper = (load(model, name) for name in ["lower", "lower[0]", "upper"])
+    assert (whole.num_layers, lower.num_layers, upper.num_layers) == (2, 1, 1)
+    np.testing.assert_array_equal(upper(lower(X)[0])[0], whole(X)[0])
+
+
+def test_any_linear_before_reset_above_zero_is_one():
+    stored = graphs.weights("GRU")
+    model = graphs.model([graphs.recurrent("GRU", stored, hidden_size=4, linear_before_reset=2)], stored)
+    assert_agrees(load(model), model)
 
 
 @pytest.mark.parametrize("way", graphs.folded())
@@ -165,16 +200,6 @@ def test_other_float_types(dtype):
     rnn = load(graphs.model([graphs.recurrent("LSTM", stored)], stored))
     assert rnn.to_bytes() == unpad.Rnn.from_onnx_arrays("LSTM", **stored).to_bytes()
     assert (b"F64" in rnn.to_bytes()) == (dtype == np.float64)
-
-
-def test_a_stored_initial_state_is_never_replaced_by_zeros():
-    h = np.full((1, 2, 4), 0.5, np.float32)
-    stored = graphs.weights("GRU") | {"initial_h": h}
-    model = graphs.model([graphs.recurrent("GRU", stored, hidden_size=4)], stored)
-    for rnn in [load(model), unpad.Rnn.from_bytes(load(model).to_bytes())]:
-        with pytest.raises(ValueError, match="initial state"):
-            rnn(X)
-        np.testing.assert_allclose(rnn(X, state=h)[0], graphs.side_by_side(*graphs.run(model, X=X)), atol=1e-5)
 
 
 @pytest.fixture

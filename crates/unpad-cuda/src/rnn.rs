@@ -67,6 +67,8 @@ pub struct Rnn {
     inputs: usize,
     hidden: usize,
     width: usize,
+    /// The stack that it was made from, if that does not start from zeros.
+    origin: Option<Stack<'static, f32>>,
 }
 
 /// `array` on the device, rounded to `dtype`.
@@ -96,7 +98,10 @@ impl Rnn {
                 weight_hr: weights.weight_hr.as_ref().map(|matrix| upload(gpu, matrix, dtype)).transpose()?,
             })
         };
-        Self::from_weights(gpu, stack.weights().iter().map(copy).collect::<Result<_>>()?)
+        let rnn = Self::from_weights(gpu, stack.weights().iter().map(copy).collect::<Result<_>>()?)?;
+        let starts_from_zeros =
+            stack.initial_state(1).is_ok_and(|state| state.h.iter().chain(state.c.iter().flatten()).all(T::is_zero));
+        Ok(Self { origin: (!starts_from_zeros).then(|| stack.cast()).transpose()?, ..rnn })
     }
 
     /// From weights that are on the device already, `[layers * directions]`, by the rules of [`Stack::new`].
@@ -138,10 +143,17 @@ impl Rnn {
             }
         }
         let weights = weights.into_iter().map(|one| Formulas::new(one.cell).map(|cell| (one, cell)));
-        Ok(Self { weights: weights.collect::<Result<_>>()?, directions, dtype, inputs, hidden, width })
+        Ok(Self { weights: weights.collect::<Result<_>>()?, directions, dtype, inputs, hidden, width, origin: None })
     }
 
-    /// Runs the batch `input`, whose rows are `layout`'s, from `state` or else from zeros.
+    /// The state that its file stores for `batch` sequences, or `None` for zeros.
+    fn stored_state(&self, gpu: &Gpu, batch: usize) -> Result<Option<State>> {
+        let Some(stack) = &self.origin else { return Ok(None) };
+        let unpad::State { h, c } = stack.initial_state(batch)?;
+        Ok(Some(State { h: gpu.upload_owned(h)?, c: c.map(|c| gpu.upload_owned(c)).transpose()? }))
+    }
+
+    /// Runs the batch `input`, whose rows are `layout`'s, from `state` or else from [`Stack::initial_state`].
     ///
     /// The output has the input's form and type, rows of `directions * P`, and zeros for padding.
     /// A sequence of length 0 keeps its state.
@@ -152,6 +164,8 @@ impl Rnn {
         let lstm = matches!(first.cell, Cell::Lstm(_));
         gpu.expect_here("the layer", &first.weight_hh)?;
         Run::check(gpu, "the input", input, dtype, layout, self.inputs)?;
+        let stored = if state.is_none() { self.stored_state(gpu, batch)? } else { None };
+        let state = state.or(stored.as_ref());
         if let Some(State { h, c }) = state {
             gpu.expect("the state h", h, DType::F32, &h_shape)?;
             match c {

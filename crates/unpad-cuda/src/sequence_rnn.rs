@@ -94,8 +94,7 @@ impl SequenceRnn {
         gpu.expect_here("the layer", &first.weights)?;
         match (aux_input.is_some(), first.aux_weights.is_some() || self.parallel_linking) {
             (true, false) => refuse!(
-                Argument,
-                "aux_input is given, but no aux weights. Pass fw_aux_weights and bw_aux_weights, or parallel_linking=True."
+                Argument => AuxWeights, "aux_input is given, but no aux weights."
             ),
             (false, true) => refuse!(Argument, "aux_input is missing, but aux weights or parallel_linking need it."),
             _ => {}

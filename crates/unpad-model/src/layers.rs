@@ -1,8 +1,55 @@
 //! Layers of weights that are known to fit each other.
 
+use ndarray::Array3;
+
 use crate::error::refuse;
-use crate::state_dict::key;
+use crate::memory::mapped;
+use crate::weights::key;
 use crate::{Cell, Real, Result, Weights};
+
+/// What layers start from when a call gives no state.
+#[derive(Clone, Debug, PartialEq)]
+pub enum InitialState<T> {
+    /// Zeros.
+    Zero,
+    /// Their file's: for each state, `[layers * directions, rows, width]`. One row serves every sequence.
+    /// More rows are those of a batch of that size.
+    Stored(Vec<Array3<T>>),
+    /// Their file has a state other than zero, but does not determine it. The caller must give one.
+    Unknown,
+}
+
+impl<T: Real> InitialState<T> {
+    /// A copy in the type `U`.
+    pub fn cast<U: Real>(&self) -> Result<InitialState<U>> {
+        let cast = |state: &Array3<T>| mapped(state.view(), |value| U::from_f64(value.into_f64()));
+        Ok(match self {
+            Self::Zero => InitialState::Zero,
+            Self::Stored(states) => InitialState::Stored(states.iter().map(cast).collect::<Result<_>>()?),
+            Self::Unknown => InitialState::Unknown,
+        })
+    }
+
+    /// The stored states, each of which broadcasts to `batch` sequences. None of them stands for zeros.
+    pub fn for_batch(&self, batch: usize) -> Result<&[Array3<T>]> {
+        match self {
+            Self::Zero => Ok(&[]),
+            Self::Stored(states) => match states[0].dim().1 {
+                rows if rows == 1 || rows == batch => Ok(states),
+                rows => refuse!(
+                    Argument,
+                    "no state is given, and the layer's file has an initial state for {rows} sequences, not for \
+                     {batch}. Give one."
+                ),
+            },
+            Self::Unknown => refuse!(
+                Argument,
+                "no state is given, but the layer's file has an initial state other than zero, which unpad cannot \
+                 compute from it. Give one."
+            ),
+        }
+    }
+}
 
 /// What an `unpad::Stack` holds: layers with the same directions, kind of cell and sizes, each reading the one below.
 #[derive(Clone, Debug, PartialEq)]
@@ -10,8 +57,7 @@ pub struct Layers<'a, T> {
     /// `[layers * directions]`, all row-major.
     weights: Vec<Weights<'a, T>>,
     directions: usize,
-    /// Its file starts it from a state other than zero, so a call without a state would be wrong.
-    pub needs_state: bool,
+    initial_state: InitialState<T>,
 }
 
 impl<'a, T: Real> Layers<'a, T> {
@@ -39,7 +85,26 @@ impl<'a, T: Real> Layers<'a, T> {
             direction.check(inputs, first.hidden(), first.width(), &|field| key(field, layer, side == 1))?;
         }
         let weights = weights.into_iter().map(Weights::into_row_major).collect::<Result<_>>()?;
-        Ok(Self { weights, directions, needs_state: false })
+        Ok(Self { weights, directions, initial_state: InitialState::Zero })
+    }
+
+    /// The same layers, starting from `initial_state` by default.
+    pub fn with_initial_state(self, initial_state: InitialState<T>) -> Result<Self> {
+        if let InitialState::Stored(states) = &initial_state {
+            let rows = states.first().map_or(1, |state| state.dim().1.max(1));
+            let widths = [self.state_size()].into_iter().chain(self.is_lstm().then(|| self.hidden_size()));
+            let expected = Vec::from_iter(widths.map(|width| (self.weights.len(), rows, width)));
+            let shapes = Vec::from_iter(states.iter().map(Array3::dim));
+            if shapes != expected {
+                refuse!(Weights, "the initial state has the shapes {shapes:?}, but must have {expected:?}.");
+            }
+        }
+        Ok(Self { initial_state, ..self })
+    }
+
+    /// What they start from when a call gives no state.
+    pub fn initial_state(&self) -> &InitialState<T> {
+        &self.initial_state
     }
 
     /// An owned copy in the type `U`.
@@ -47,7 +112,7 @@ impl<'a, T: Real> Layers<'a, T> {
         Ok(Layers {
             weights: self.weights.iter().map(Weights::cast).collect::<Result<_>>()?,
             directions: self.directions,
-            needs_state: self.needs_state,
+            initial_state: self.initial_state.cast()?,
         })
     }
 

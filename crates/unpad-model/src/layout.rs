@@ -10,7 +10,7 @@ use std::fmt::Display;
 pub use self::placement::Placement;
 pub use self::schedule::{Place, Schedule};
 use crate::Result;
-use crate::error::refuse;
+use crate::error::{WayOut, refuse, with_way_out};
 use crate::memory::collect;
 
 /// Any primitive integer, as a length, an offset or an index.
@@ -102,9 +102,7 @@ impl Layout {
         };
         layout().map_err(|error| {
             let fits_transposed = count == steps && Self::padded(form, batch, lengths).is_ok();
-            let other = if batch_first { "False" } else { "True" };
-            let way_out = format!("{error} If the batch is axis {}, pass batch_first={other}.", 1 - axis);
-            if fits_transposed { crate::Error::new(error.kind(), way_out) } else { error }
+            if fits_transposed { with_way_out(error, WayOut::BatchFirst(!batch_first)) } else { error }
         })
     }
 

@@ -16,7 +16,6 @@ pub mod operators;
 pub mod precision;
 pub mod program;
 mod real;
-pub mod state_dict;
 pub mod weights;
 
 pub use activation::Activation;

@@ -1,6 +1,6 @@
 //! The weights of one direction of one layer.
 
-use ndarray::{Array1, CowArray, Dimension, Ix1, Ix2};
+use ndarray::{Array1, ArrayViewD, CowArray, Dimension, Ix1, Ix2, IxDyn};
 
 use crate::error::refuse;
 use crate::memory::{mapped, row_major};
@@ -30,6 +30,57 @@ pub struct Weights<'a, T> {
     pub peepholes: Option<CowArray<'a, T, Ix1>>,
     /// Of `weight_ih` and of `weight_hh`, when they come from a quantised file.
     pub(crate) grids: Option<[Grid; 2]>,
+}
+
+/// PyTorch's name for a field of a layer's first or second direction.
+pub fn key(field: &str, layer: usize, second: bool) -> String {
+    format!("{field}_l{layer}{}", if second { "_reverse" } else { "" })
+}
+
+/// The arrays that `weights` has, each with the name of its field.
+pub fn arrays<'w, T>(weights: &'w Weights<T>) -> impl Iterator<Item = (&'static str, ArrayViewD<'w, T>)> {
+    fn view<'w, T, D: Dimension>(array: &'w CowArray<T, D>) -> ArrayViewD<'w, T> {
+        array.view().into_dyn()
+    }
+    let all = [
+        ("weight_ih", Some(view(&weights.weight_ih))),
+        ("weight_hh", Some(view(&weights.weight_hh))),
+        ("bias_ih", weights.bias_ih.as_ref().map(view)),
+        ("bias_hh", weights.bias_hh.as_ref().map(view)),
+        ("weight_hr", weights.weight_hr.as_ref().map(view)),
+        ("peepholes", weights.peepholes.as_ref().map(view)),
+    ];
+    all.into_iter().filter_map(|(field, array)| Some((field, array?)))
+}
+
+/// Gives the array of a field, if there is one.
+pub type Take<'t, 'a, T> = dyn FnMut(&str) -> Result<Option<CowArray<'a, T, IxDyn>>> + 't;
+
+/// The inverse of [`arrays`], for a forward direction. `key` turns a field's name into the user's name for it.
+pub fn from_arrays<'a, T: Real>(
+    cell: Cell,
+    key: &dyn Fn(&str) -> String,
+    take: &mut Take<'_, 'a, T>,
+) -> Result<Weights<'a, T>> {
+    fn ranked<'a, T, D: Dimension>(array: CowArray<'a, T, IxDyn>, name: String) -> Result<CowArray<'a, T, D>> {
+        let (shape, rank) = (array.shape().to_vec(), D::NDIM.unwrap_or_default());
+        let Ok(array) = array.into_dimensionality() else {
+            refuse!(Weights, "{name} has shape {shape:?}, but must have rank {rank}.");
+        };
+        Ok(array)
+    }
+    let mut required = |field| match take(field)? {
+        Some(array) => ranked::<T, Ix2>(array, key(field)),
+        None => refuse!(Weights, "{} is missing.", key(field)),
+    };
+    let mut weights = Weights::new(cell, required("weight_ih")?, required("weight_hh")?);
+    for (field, vector) in
+        [("bias_ih", &mut weights.bias_ih), ("bias_hh", &mut weights.bias_hh), ("peepholes", &mut weights.peepholes)]
+    {
+        *vector = take(field)?.map(|array| ranked(array, key(field))).transpose()?;
+    }
+    weights.weight_hr = take("weight_hr")?.map(|array| ranked(array, key("weight_hr"))).transpose()?;
+    Ok(weights)
 }
 
 /// The grids of `weight_ih` and `weight_hh`, if they come from a quantised file.

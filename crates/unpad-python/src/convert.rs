@@ -4,9 +4,11 @@ use std::cell::{Cell, RefCell};
 
 use numpy::ndarray::{ArrayBase, Dimension, IxDyn, RawData};
 use numpy::{IntoPyArray, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArray};
-use pyo3::exceptions::{PyIndexError, PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use unpad::{Activation, Batch, ErrorKind, State};
+use unpad::{Activation, Batch, State};
+
+use crate::errors::{exception, worded};
 
 pub use crate::openmp::on_threads;
 
@@ -24,13 +26,7 @@ pub trait Raise<T> {
 
 impl<T> Raise<T> for unpad::Result<T> {
     fn raise(self) -> PyResult<T> {
-        self.map_err(|error| match (error.kind(), error.to_string()) {
-            (ErrorKind::Index, message) => PyIndexError::new_err(message),
-            (ErrorKind::OutOfMemory, message) => PyMemoryError::new_err(message),
-            (ErrorKind::Io(kind), message) => std::io::Error::new(kind, message).into(),
-            (ErrorKind::Cancelled | ErrorKind::Device, message) => PyRuntimeError::new_err(message),
-            (_, message) => PyValueError::new_err(message),
-        })
+        self.map_err(|error| exception(error.kind(), worded(&error)))
     }
 }
 

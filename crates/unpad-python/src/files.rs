@@ -3,26 +3,48 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
-use unpad::{Attribute, OnnxArrays, Real, Stored};
+use unpad::{AnyRnn, Attribute, OnnxArrays, Real};
+use unpad_formats::{Contents, Entry, File};
 
 use crate::convert::{self, AnyArray, is_f64, ranked, read, read_optional, released};
+use crate::errors::worded;
 use crate::rnn::{Rnn, Typed, either};
 
-fn prepared(stored: Stored) -> unpad::Result<Rnn> {
-    Ok(Rnn::from(if stored.is_f64() { Typed::F64(stored.into_rnn()?) } else { Typed::F32(stored.into_rnn()?) }))
+/// A file's content, or its path as a string.
+#[derive(FromPyObject)]
+pub enum Source {
+    Bytes(PyBackedBytes),
+    Path(PathBuf),
+}
+
+impl Source {
+    fn file(&self) -> File<'_> {
+        match self {
+            Self::Bytes(bytes) => File::Bytes(bytes),
+            Self::Path(path) => File::Path(path),
+        }
+    }
 }
 
 #[pyfunction]
-pub fn load(py: Python, path: PathBuf, name: Option<&str>, nonlinearity: Option<&str>) -> PyResult<Rnn> {
+pub fn load(py: Python, source: Source, name: Option<&str>, nonlinearity: Option<&str>) -> PyResult<Rnn> {
     let activation = convert::nonlinearity(nonlinearity)?;
-    released(py, || prepared(Stored::load(&path, name, activation)?))
+    let load = || match &source {
+        Source::Bytes(bytes) => AnyRnn::from_bytes(bytes, name, activation),
+        Source::Path(path) => AnyRnn::load(path, name, activation),
+    };
+    Ok(Rnn::from(match released(py, load)? {
+        AnyRnn::F32(rnn) => Typed::F32(rnn),
+        AnyRnn::F64(rnn) => Typed::F64(rnn),
+        _ => unreachable!("the crates have one version"),
+    }))
 }
 
 #[pyfunction]
-pub fn from_bytes(py: Python, data: &[u8], name: Option<&str>, nonlinearity: Option<&str>) -> PyResult<Rnn> {
-    let activation = convert::nonlinearity(nonlinearity)?;
-    released(py, || prepared(Stored::from_bytes(data, name, activation)?))
+pub fn looks_recurrent(key: &str) -> bool {
+    unpad_formats::looks_recurrent(key)
 }
 
 #[pyfunction]
@@ -42,12 +64,27 @@ pub fn to_bytes<'py>(py: Python<'py>, rnn: &Rnn) -> PyResult<Bound<'py, PyBytes>
 /// The fields of Python's `LayerInfo`.
 type LayerInfo = (String, &'static str, usize, usize, usize, usize, bool);
 
+fn fields(of: unpad::LayerInfo) -> LayerInfo {
+    (of.name, of.cell, of.input_size, of.hidden_size, of.directions * of.state_size, of.layers, of.directions == 2)
+}
+
 #[pyfunction]
-pub fn list_layers(py: Python, path: PathBuf) -> PyResult<Vec<LayerInfo>> {
-    let fields = |of: unpad::LayerInfo| {
-        (of.name, of.cell, of.input_size, of.hidden_size, of.directions * of.state_size, of.layers, of.directions == 2)
+pub fn list_layers(py: Python, source: Source) -> PyResult<Vec<LayerInfo>> {
+    Ok(released(py, || source.file().list())?.into_iter().map(fields).collect())
+}
+
+/// `(name, keys or nodes, sizes, why it is refused)`, with one of the last two.
+type Inspected = (String, Vec<String>, Option<LayerInfo>, Option<String>);
+
+/// `(format, layers, why there is none)`
+#[pyfunction]
+pub fn inspect(py: Python, source: Source) -> PyResult<(&'static str, Vec<Inspected>, Option<String>)> {
+    let Contents { format, entries, absence } = released(py, || source.file().inspect())?;
+    let inspected = |Entry { name, parts, info }| match info {
+        Ok(info) => (name, parts, Some(fields(info)), None),
+        Err(error) => (name, parts, None, Some(worded(&error))),
     };
-    Ok(released(py, || unpad::list_layers(path))?.into_iter().map(fields).collect())
+    Ok((format, entries.into_iter().map(inspected).collect(), absence))
 }
 
 /// The first variant that a Python value fits.

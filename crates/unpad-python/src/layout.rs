@@ -4,6 +4,7 @@ use numpy::{PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
 
 use crate::convert::Raise;
+use crate::errors::{exception, worded_with_time_major};
 
 /// A contiguous int64 vector.
 pub type Integers<'py> = PyReadonlyArray1<'py, i64>;
@@ -20,6 +21,13 @@ impl Layout {
     #[staticmethod]
     fn padded(first: usize, second: usize, batch_first: bool, lengths: Option<Integers>) -> PyResult<Self> {
         unpad::Layout::of_padded(&[first, second], batch_first, slice(&lengths)?).map(Self).raise()
+    }
+
+    /// As `padded`, in the terms of Android's operator.
+    #[staticmethod]
+    fn of_sequence_rnn(first: usize, second: usize, time_major: bool, lengths: Option<Integers>) -> PyResult<Self> {
+        let layout = unpad::Layout::of_padded(&[first, second], !time_major, slice(&lengths)?);
+        layout.map(Self).map_err(|error| exception(error.kind(), worded_with_time_major(&error)))
     }
 
     #[staticmethod]

@@ -6,6 +6,7 @@ mod convert;
 mod cuda;
 mod direct;
 mod dlpack;
+mod errors;
 mod files;
 mod layout;
 mod memory;
@@ -58,7 +59,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(train::backward, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::connect_pytorch, module)?)?;
     module.add_function(wrap_pyfunction!(files::load, module)?)?;
-    module.add_function(wrap_pyfunction!(files::from_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(files::inspect, module)?)?;
+    module.add_function(wrap_pyfunction!(files::looks_recurrent, module)?)?;
     module.add_function(wrap_pyfunction!(files::save, module)?)?;
     module.add_function(wrap_pyfunction!(files::to_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(files::list_layers, module)?)?;

@@ -188,7 +188,7 @@ impl Rnn {
         let py = x.py();
         by_float!(x, E => {
             let rnn = self.computing_in::<<E as Element>::Compute>()?;
-            let mut state = state.as_ref().map_or_else(|| rnn.default_state(layout.0.batch()).raise(), state_from)?;
+            let mut state = state.as_ref().map_or_else(|| rnn.initial_state(layout.0.batch()).raise(), state_from)?;
             let (x, mut output) = (read::<E>(&x)?, write::<E>(&output)?);
             let (batch, output) = (batch(&x, &layout.0, &reset), output.as_array_mut());
             released(py, || rnn.run_into(batch, output, &mut state))?;
@@ -211,7 +211,7 @@ impl EmbeddedRnn {
         output: AnyArray,
     ) -> PyResult<StateObjects<'py>> {
         either!(&self.0, embedded => {
-            let mut state = state.as_ref().map_or_else(|| embedded.rnn().default_state(layout.0.batch()).raise(), state_from)?;
+            let mut state = state.as_ref().map_or_else(|| embedded.rnn().initial_state(layout.0.batch()).raise(), state_from)?;
             let mut output = write(&output)?;
             let (indices, output) = (indices.as_array(), output.as_array_mut());
             released(py, || embedded.run_into(indices, &layout.0, output, &mut state))?;

@@ -28,7 +28,7 @@
 mod context;
 mod element;
 mod engine;
-mod formats;
+mod files;
 #[cfg(doctest)]
 mod manual;
 mod operators;
@@ -40,17 +40,18 @@ pub use engine::{
     Batch, EmbeddedRnn, Gradients, Output, Rnn, SequenceRnn, SequenceRnnOutput, SequenceRnnWeights, State, StreamId,
     Streams, Tape, simd_level,
 };
-pub use formats::{Attribute, LayerInfo, OnnxArrays, Stored, list_layers};
+pub use files::{AnyRnn, list_layers};
 pub use operators::{
     Padding, Table, embedding, embedding_into, pack_padded_sequence, pack_sequence, pad_packed_sequence, pad_sequence,
     rearrange, rearrange_into, rearranged_shape, reverse_sequence, reverse_sequence_into, unpack_sequence,
     unpad_sequence,
 };
 pub use stack::Stack;
+pub use unpad_formats::{Attribute, LayerInfo, OnnxArrays};
 pub use unpad_kernels::Plan;
 pub use unpad_model::{
     Activation, Cell, EmbeddingOptions, Error, ErrorKind, Form, Gru, Integer, Layout, Lstm, Precision, Real, Result,
     Simple, Weights,
 };
-use unpad_model::{error, memory, state_dict, weights};
+use unpad_model::{error, memory, weights};
 pub use {half, ndarray};

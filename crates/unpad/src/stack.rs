@@ -3,7 +3,7 @@
 use ndarray::{CowArray, IxDyn};
 use unpad_model::layers::Layers;
 
-use crate::{Activation, Real, Result, Weights};
+use crate::{Activation, Real, Result, State, Weights};
 
 /// The weights of a stack of recurrent layers, checked but not packed.
 ///
@@ -24,6 +24,9 @@ impl<'a, T: Real> Stack<'a, T> {
     /// whose final dot is optional. Other entries are passed over, so `weights` may be a whole model's.
     /// What stands before the prefix, such as `module.`, may be left out as long as only one stack then matches.
     ///
+    /// Pruned, weight-normalised and weight-dropped parameters are computed. Any other key that looks like part of the
+    /// stack is refused by name.
+    ///
     /// The cell, sizes, layers and directions follow from the arrays. They do not say which activation a
     /// one-gate cell has, so that cell needs `nonlinearity`, and the others refuse it.
     pub fn from_state_dict<K: AsRef<str>, A: Into<CowArray<'a, T, IxDyn>>>(
@@ -31,7 +34,7 @@ impl<'a, T: Real> Stack<'a, T> {
         prefix: &str,
         nonlinearity: Option<Activation>,
     ) -> Result<Self> {
-        Ok(Self { layers: Layers::from_state_dict(weights, prefix, nonlinearity)? })
+        Ok(Self { layers: unpad_formats::from_state_dict(weights, prefix, nonlinearity)? })
     }
 
     /// An owned copy in the type `U`.
@@ -42,6 +45,13 @@ impl<'a, T: Real> Stack<'a, T> {
     /// `[layers * directions]`, in the order of [`Stack::new`].
     pub fn weights(&self) -> &[Weights<'a, T>] {
         self.layers.weights()
+    }
+
+    /// What `batch` sequences start from when a call gives no state: zeros, or the state that its file stores.
+    ///
+    /// It is an error if the file has a state other than zero, but does not determine it for this batch.
+    pub fn initial_state(&self, batch: usize) -> Result<State<T>> {
+        State::initial(self, batch, false)
     }
 
     /// The number of layers.

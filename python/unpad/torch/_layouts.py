@@ -31,6 +31,15 @@ def padded(x: Tensor, lengths: Any, batch_first: bool, mask: Any = None) -> Layo
         raise ArgumentError(error) from None
 
 
+def of_sequence_rnn(x: Tensor, lengths: object, time_major: bool) -> Layout:
+    """As `padded`, for Android's operator, whose errors speak of `time_major`."""
+    try:
+        given = optional_vector("lengths", plain(lengths))
+        return Layout.of_sequence_rnn(x.shape[0], x.shape[1], bool(time_major), given)
+    except ValueError as error:
+        raise ArgumentError(error) from None
+
+
 def has_empty(sequence: PackedSequence) -> bool:
     """Whether it is known to hold a sequence of length 0. A trace knows no sizes."""
     order, is_tracing = sequence.sorted_indices, torch.jit.is_tracing()  # type: ignore[no-untyped-call]

@@ -43,7 +43,7 @@ def bidirectional_sequence_rnn(
         raise ValueError(f"input has shape {list(input.shape)}, but must have rank 3.")
     if any(weight is None for weight in (*fw, *bw)):
         raise ValueError("each direction needs its weights, recurrent weights and bias, but one of them is None.")
-    device, layout = input.device, _layouts.padded(input, lengths, not time_major)
+    device, layout = input.device, _layouts.of_sequence_rnn(input, lengths, time_major)
     sides = [
         ([_cuda._raw(f"a {name} weight", weight, device) for weight in side], _cuda._raw("an aux weight", aux, device))
         for name, side, aux in zip(("fw", "bw"), (fw, bw), aux_weights, strict=True)

@@ -212,3 +212,18 @@ fn arrays_that_do_not_fit_are_refused() {
     let with_c = State { h: zeros(&[1, 2, 2]), c: Some(zeros(&[1, 2, 2])) };
     refused(run(zeros(&[3, 4]), Some(with_c)), ErrorKind::Argument, "only an LSTM");
 }
+
+#[test]
+fn a_files_initial_state_is_the_default_or_is_asked_for() {
+    let (gpu, layout) = (gpu(), Layout::concatenated(&[2, 1]).unwrap());
+    let input = gpu.upload(&unpad::ndarray::array![[1.0f32], [2.0], [3.0]]).unwrap();
+    let run = |file: &[u8]| {
+        let loaded = unpad::Rnn::<f32>::from_bytes(file, None, None).unwrap();
+        Rnn::new(&gpu, loaded.stack(), DType::F32).unwrap().run(&gpu, &input, &layout, None)
+    };
+    // A relu RNN of one unit that adds its inputs to 10.
+    let (output, _) = run(include_bytes!("../../../unpad/tests/files/version-2-initial-state.safetensors")).unwrap();
+    assert!(gpu.download::<f32>(&output).unwrap().iter().eq(&[11.0, 13.0, 13.0]));
+    let undetermined = run(include_bytes!("../../../unpad/tests/files/version-1-needs-state.safetensors"));
+    refused(undetermined, ErrorKind::Argument, "initial state");
+}

@@ -96,7 +96,7 @@ fn an_aux_input_and_its_weights_come_together() {
     let aux = || Some(zeros(&[2, 3]));
     refused(run([true, false], false, aux()), ErrorKind::Argument, "both or neither");
     refused(run([true, true], true, aux()), ErrorKind::Argument, "takes no aux weights");
-    refused(run([false, false], false, aux()), ErrorKind::Argument, "parallel_linking=True");
+    refused(run([false, false], false, aux()), ErrorKind::Argument, "set `parallel_linking`");
     refused(run([true, true], false, None), ErrorKind::Argument, "aux_input is missing");
     refused(run([false, false], true, aux()), ErrorKind::Shape, "aux_input has shape [2, 3], but must be [2, 5]");
     let wrong = SequenceRnnWeights { recurrent_weights: zeros(&[4, 5]), ..side(false) };

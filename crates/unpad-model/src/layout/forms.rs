@@ -28,9 +28,8 @@ impl Layout {
         if enforce_sorted && let Some(index) = (1..lengths.len()).find(|&index| lengths[index] > lengths[index - 1]) {
             let (length, before) = (lengths[index], lengths[index - 1]);
             refuse!(
-                Lengths,
-                "lengths[{index}] is {length} and follows {before}, but lengths must be sorted in decreasing order \
-                 when `enforce_sorted` is True. You can pass `enforce_sorted=False` to take them in any order."
+                Lengths => AnyOrder,
+                "lengths[{index}] is {length} and follows {before}, but lengths must be sorted in decreasing order."
             );
         }
         self.to_form(Form::Packed)

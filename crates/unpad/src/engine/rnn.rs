@@ -120,15 +120,14 @@ impl<T: Real> Rnn<T> {
         self.batch_first
     }
 
-    /// The state of `batch` sequences that have not begun.
+    /// A state of zeros for `batch` sequences.
     pub fn zero_state(&self, batch: usize) -> Result<State<T>> {
         State::zeros(&self.stack, batch, self.batch_first)
     }
 
-    /// What a call without a state starts from, for bindings that call [`Rnn::run_into`].
-    #[doc(hidden)]
-    pub fn default_state(&self, batch: usize) -> Result<State<T>> {
-        State::starting_from(None, &self.stack, batch, self.batch_first)
+    /// As [`Stack::initial_state`], with this layer's order of axes.
+    pub fn initial_state(&self, batch: usize) -> Result<State<T>> {
+        State::initial(&self.stack, batch, self.batch_first)
     }
 
     /// How each layer would share `layout` among the threads now allowed.
@@ -139,7 +138,7 @@ impl<T: Real> Rnn<T> {
         })
     }
 
-    /// Runs `batch` from `state`, or from zeros. A sequence of length 0 keeps its initial state.
+    /// Runs `batch` from `state`, or from [`Rnn::initial_state`]. A sequence of length 0 keeps its initial state.
     pub fn run<E, D>(&self, batch: Batch<E, D>, state: Option<&State<T>>) -> Result<Output<E, D>>
     where
         E: Element<Compute = T>,

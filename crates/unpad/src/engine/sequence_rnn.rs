@@ -166,8 +166,7 @@ impl<T: Real> SequenceRnn<T> {
             (Some(aux), Some(width)) => Some(Source::new("aux_input", aux.view(), layout, width)?),
             (None, None) => None,
             (Some(_), None) => refuse!(
-                Argument,
-                "aux_input is given, but no aux weights. Pass fw_aux_weights and bw_aux_weights, or parallel_linking=True."
+                Argument => AuxWeights, "aux_input is given, but no aux weights."
             ),
             (None, Some(_)) => {
                 let reader = if self.parallel_linking { "parallel_linking needs" } else { "the aux weights need" };

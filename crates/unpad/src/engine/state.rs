@@ -36,19 +36,29 @@ impl<T: Real> State<T> {
         Ok(Self { h: filled(h, T::zero())?, c: c.map(|c| filled(c, T::zero())).transpose()? })
     }
 
-    /// A row-major copy of `given`, or zeros.
+    /// What `batch` sequences of `stack` start from when a call gives no state.
+    pub(crate) fn initial(stack: &Stack<T>, batch: usize, batch_first: bool) -> Result<Self> {
+        let stored = stack.layers.initial_state().for_batch(batch)?;
+        let mut state = Self::zeros(stack, batch, batch_first)?;
+        for (array, stored) in std::iter::once(&mut state.h).chain(&mut state.c).zip(stored) {
+            array.view_mut().permuted_axes(if batch_first { [1, 0, 2] } else { [0, 1, 2] }).assign(stored);
+        }
+        Ok(state)
+    }
+
+    pub(super) fn row_major(&self) -> Result<Self> {
+        let copy = |array: &Array3<T>| mapped(array.view(), |value| value);
+        Ok(Self { h: copy(&self.h)?, c: self.c.as_ref().map(copy).transpose()? })
+    }
+
+    /// A row-major copy of `given`, or else the initial state of `stack`.
     pub(super) fn starting_from(
         given: Option<&Self>,
         stack: &Stack<T>,
         batch: usize,
         batch_first: bool,
     ) -> Result<Self> {
-        if given.is_none() && stack.layers.needs_state {
-            refuse!(Argument, "no state is given, but the layer's file has an initial state other than zero. Pass it.");
-        }
-        let Some(given) = given else { return Self::zeros(stack, batch, batch_first) };
-        let copy = |array: &Array3<T>| mapped(array.view(), |value| value);
-        Ok(Self { h: copy(&given.h)?, c: given.c.as_ref().map(copy).transpose()? })
+        given.map_or_else(|| Self::initial(stack, batch, batch_first), Self::row_major)
     }
 
     /// Checks that it is a state of `stack` for `batch` sequences.

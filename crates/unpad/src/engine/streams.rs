@@ -20,6 +20,8 @@ struct Slot {
     /// Its index, plus `GENERATION` for each stream that it has held before.
     id: u64,
     is_open: bool,
+    /// False until a state is set, if the layer's file leaves the initial state of one sequence open.
+    has_state: bool,
     /// The last call that named it.
     seen: u64,
 }
@@ -93,7 +95,22 @@ impl<T: Real> Streams<T> {
         Ok(index)
     }
 
-    /// Opens a stream whose state is zero.
+    /// As [`Self::slot`], for a stream whose state is read.
+    fn slot_with_state(&self, stream: StreamId) -> Result<usize> {
+        let index = self.slot(stream)?;
+        if !self.slots[index].has_state {
+            refuse!(
+                Argument,
+                "stream {} has no state: the layer's file has an initial state other than zero, but does not \
+                 determine it for one sequence. Set the stream's state first.",
+                stream.0
+            );
+        }
+        Ok(index)
+    }
+
+    /// Opens a stream at the layer's [initial state](Rnn::initial_state) for one sequence.
+    /// If that is an error, the stream is refused until its state is set.
     pub fn open(&mut self) -> Result<StreamId> {
         if self.free.is_empty() {
             let (index, size) = (self.slots.len(), self.range(0).len());
@@ -101,41 +118,48 @@ impl<T: Real> Streams<T> {
                 self.states.try_reserve(size).and(self.slots.try_reserve(1)).and(self.free.try_reserve(index + 1));
             room.map_err(|_| Stop::OutOfMemory((index + 1) * size * size_of::<T>()))?;
             self.states.resize((index + 1) * size, T::zero());
-            self.slots.push(Slot { id: index as u64, is_open: false, seen: 0 });
+            self.slots.push(Slot { id: index as u64, is_open: false, has_state: false, seen: 0 });
             self.free.push(index);
         }
         let slot = &mut self.slots[self.free.pop().expect("made above")];
         slot.is_open = true;
-        Ok(StreamId(slot.id))
+        let stream = StreamId(slot.id);
+        self.reset(stream).map(|()| stream)
     }
 
     /// Ends a stream.
     pub fn close(&mut self, stream: StreamId) -> Result<()> {
-        self.reset(stream)?;
         let index = self.slot(stream)?;
-        self.slots[index] = Slot { id: stream.0.wrapping_add(GENERATION), is_open: false, seen: 0 };
+        self.slots[index] = Slot { id: stream.0.wrapping_add(GENERATION), is_open: false, has_state: false, seen: 0 };
         self.free.push(index);
         Ok(())
     }
 
-    /// Sets a stream's state to zero.
+    /// Puts a stream back as it was when it was opened.
     pub fn reset(&mut self, stream: StreamId) -> Result<()> {
-        let range = self.range(self.slot(stream)?);
-        self.states[range].fill(T::zero());
+        let index = self.slot(stream)?;
+        let range = self.range(index);
+        let stored = self.rnn.stack().layers.initial_state().for_batch(1);
+        self.slots[index].has_state = stored.is_ok();
+        let own = &mut self.states[range];
+        own.fill(T::zero());
+        own.iter_mut().zip(stored.into_iter().flatten().flatten()).for_each(|(to, &from)| *to = from);
         Ok(())
     }
 
     /// A copy of a stream's state, as that of a batch of one.
     pub fn state(&self, stream: StreamId) -> Result<State<T>> {
-        let (values, mut state) = (&self.states[self.range(self.slot(stream)?)], self.rnn.zero_state(1)?);
+        let (values, mut state) = (&self.states[self.range(self.slot_with_state(stream)?)], self.rnn.zero_state(1)?);
         state.h.iter_mut().chain(state.c.iter_mut().flatten()).zip(values).for_each(|(to, &from)| *to = from);
         Ok(state)
     }
 
     /// Replaces a stream's state with that of a batch of one.
     pub fn set_state(&mut self, stream: StreamId, state: &State<T>) -> Result<()> {
-        let range = self.range(self.slot(stream)?);
+        let index = self.slot(stream)?;
+        let range = self.range(index);
         state.check(self.rnn.stack(), 1, self.rnn.is_batch_first())?;
+        self.slots[index].has_state = true;
         let values = state.h.iter().chain(state.c.iter().flatten());
         self.states[range].iter_mut().zip(values).for_each(|(to, &from)| *to = from);
         Ok(())
@@ -192,7 +216,7 @@ impl<T: Real> Streams<T> {
         let (h, c) = work.split_at_mut(streams.len() * h_size);
         self.calls += 1;
         for (index, &stream) in streams.iter().enumerate() {
-            let slot = self.slot(stream)?;
+            let slot = self.slot_with_state(stream)?;
             if std::mem::replace(&mut self.slots[slot].seen, self.calls) == self.calls {
                 refuse!(Argument, "stream {} is named twice in one call. Join its steps into one sequence.", stream.0);
             }

@@ -11,7 +11,7 @@ use super::staging::{Source, Staged, Target, convert_rows};
 use super::state::StateMut;
 use crate::error::refuse;
 use crate::memory::filled;
-use crate::state_dict::key;
+use crate::weights::key;
 use crate::{Batch, Cell, Element, Layout, Output, Real, Result, Stack, State, Weights};
 
 /// What [`Stack::record`] keeps for [`Stack::backward`]: about `6 * hidden_size` numbers for each token, layer and
@@ -68,7 +68,7 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         Vec::from_iter(all.map(|(_, _, array)| array)).into_iter()
     }
 
-    /// The state of `batch` sequences that have not begun.
+    /// A state of zeros for `batch` sequences.
     pub fn zero_state(&self, batch: usize) -> Result<State<T>> {
         State::zeros(self, batch, false)
     }
@@ -94,7 +94,7 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         Run { directions, per_layer: self.directions(), state, recording }.batch(batch, self.input_size(), output)
     }
 
-    /// Runs `batch` from `state`, or from zeros, and keeps what [`Stack::backward`] needs. Only PyTorch's cells train.
+    /// Runs `batch` from `state`, or from [`Stack::initial_state`], and keeps what [`Stack::backward`] needs. Only PyTorch's cells train.
     ///
     /// ```
     /// use unpad::ndarray::{Array2, array};
@@ -185,7 +185,7 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         let output =
             output.as_ref().map(|array| Source::new("the output's gradient", array.view(), layout, self.output_size()));
         let output = output.transpose()?;
-        let mut state = State::starting_from(state, self, layout.batch(), false)?;
+        let mut state = state.map_or_else(|| self.zero_state(layout.batch()), State::row_major)?;
         let to_input = gradients
             .input
             .as_mut()

@@ -16,12 +16,9 @@ fn they_open() {
 }
 
 #[test]
-fn a_quantised_one_keeps_its_grids() {
-    let old = file("quantised");
-    let new = Rnn::<f32>::from_bytes(&old, None, None).unwrap().to_bytes().unwrap();
-    let [old, new] = [&old, &new].map(|bytes| safetensors::SafeTensors::deserialize(bytes).unwrap());
-    for key in ["weight_ih_l0", "weight_ih_scale_l0", "weight_hh_zero_point_l0_reverse"] {
-        assert_eq!(old.tensor(key).unwrap(), new.tensor(key).unwrap());
+fn their_layers_are_still_written_with_the_same_bytes() {
+    for name in ["lstm", "gru", "rnn", "quantised", "needs-state"] {
+        assert!(Rnn::<f32>::from_bytes(&file(name), None, None).unwrap().to_bytes().unwrap() == file(name), "{name}");
     }
 }
 

@@ -119,7 +119,7 @@ fn no_sequences_give_empty_arrays() {
 #[test]
 fn unsorted_lengths_are_refused_where_the_order_breaks() {
     let pack = || unpad::pack_padded_sequence(numbered(&[3, 4]).view(), &[3, 1, 2, 3], false, true);
-    for phrase in ["lengths[2] is 2", "must be sorted in decreasing order", "You can pass `enforce_sorted=False`"] {
+    for phrase in ["lengths[2] is 2", "must be sorted in decreasing order", "Set `enforce_sorted` to false"] {
         assert_refused(pack(), ErrorKind::Lengths, phrase);
     }
 }
