@@ -1,4 +1,4 @@
-//! Activation functions.
+//! Sigmoid and tanh.
 //!
 //! With `ε` the number type's epsilon, the relative error of tanh is at most `3ε`, and so is that of the sigmoid for
 //! `x >= 0`. Below zero the sigmoid's is at most `(3 + slope * |x|)ε`, until its value is subnormal and becomes 0:
@@ -13,62 +13,10 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use crate::simd::Vector;
-use crate::{Activation, Real};
-
-pub(crate) trait Apply: Copy {
-    fn apply<V: Vector>(self, x: V) -> V;
-    fn apply_clipped<V: Vector>(self, x: V, clip: Option<f32>) -> V;
-}
-
-impl Apply for Activation {
-    #[inline(always)]
-    fn apply<V: Vector>(self, x: V) -> V {
-        let (zero, one) = (V::zero(), V::one());
-        match self {
-            Self::Sigmoid => sigmoid(x),
-            Self::Tanh => tanh(x),
-            Self::Relu => x.at_least(zero),
-            Self::Clamp { min, max } => x.at_least(splat(min)).at_most(splat(max)),
-            Self::Affine { alpha, beta } => x.mul_add(splat(alpha), splat(beta)),
-            Self::LeakyRelu { alpha } => x.if_at_most(zero, x * splat(alpha), x),
-            Self::ThresholdedRelu { alpha } => x.if_at_most(splat(alpha), zero, x),
-            Self::ScaledTanh { alpha, beta } => tanh(x * splat(beta)) * splat(alpha),
-            Self::HardSigmoid { alpha, beta } => x.mul_add(splat(alpha), splat(beta)).at_least(zero).at_most(one),
-            Self::Elu { alpha } => {
-                let (scale, rest) = exp_parts(within(x, 40.0), 1.0);
-                x.if_at_most(zero, scale.mul_add(rest, scale - one) * splat(alpha), x)
-            }
-            Self::Softsign => {
-                let x = within(x, 1e30);
-                x / (one + x.at_least(zero - x))
-            }
-            Self::Softplus => {
-                let lanes = x.lanes();
-                V::from_lanes(|lane| V::T::from_f64(softplus(lanes[lane].into_f64())))
-            }
-            _ => unreachable!("every activation has a formula"),
-        }
-    }
-
-    /// Applies it to `x` held within `±clip`.
-    #[inline(always)]
-    fn apply_clipped<V: Vector>(self, x: V, clip: Option<f32>) -> V {
-        self.apply(if let Some(clip) = clip { within(x, clip.into()) } else { x })
-    }
-}
-
-#[inline(always)]
-fn splat<V: Vector>(value: f32) -> V {
-    V::constant(value.into())
-}
 
 #[inline(always)]
 fn within<V: Vector>(x: V, bound: f64) -> V {
     x.at_least(V::constant(-bound)).at_most(V::constant(bound))
-}
-
-fn softplus(x: f64) -> f64 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 /// The coefficients of `(exp(r) - 1) / r` for `|r| <= ln(2) / 2`, lowest first. For f32 they are the Taylor series
@@ -87,7 +35,7 @@ const EXP_F64: [f64; 13] = {
 ///
 /// `factor` is plus or minus a power of two, so it folds exactly into the constants.
 #[inline(always)]
-fn exp_parts<V: Vector>(x: V, factor: f64) -> (V, V) {
+pub(crate) fn exp_parts<V: Vector>(x: V, factor: f64) -> (V, V) {
     // Adding `magic` rounds to an integer, and leaves that integer plus the exponent's bias in the lowest bits.
     let (series, magic): (&[f64], f64) = if size_of::<V::T>() == 4 {
         (&EXP_F32, 12_582_912.0 + 127.0)

@@ -3,11 +3,13 @@
 use std::any::Any;
 use std::ops::Range;
 
-use crate::cell::{self, BackwardStep, Stage, Step};
+use unpad_model::program::Op;
+
+use crate::map::{self, Operands};
 use crate::product::{self, Product, Unpacked};
 use crate::rows::{self, Rows};
 use crate::simd::{self, Vector};
-use crate::{Cell, Level, Real};
+use crate::{Level, Real};
 
 type Add<T> = unsafe fn(Rows<T>, Rows<T>, Option<Rows<T>>, usize, Range<usize>);
 type Pack<T> = unsafe fn(&Unpacked<T>, Range<usize>, Range<usize>, Rows<T>);
@@ -20,8 +22,8 @@ pub struct Kernels<T> {
     pub(crate) pack: Pack<T>,
     pub(crate) add: Add<T>,
     pub(crate) add_column_sums: unsafe fn(*mut T, Rows<T>, usize, Range<usize>),
-    pub(crate) forward: unsafe fn(&Cell, Stage, &Step<T>),
-    pub(crate) backward: unsafe fn(&Cell, &BackwardStep<T>),
+    pub(crate) magnitude: unsafe fn(Rows<T>, usize, Range<usize>) -> T,
+    pub(crate) execute: unsafe fn(&Op, &Operands<T>),
 }
 
 impl<T: Real> Kernels<T> {
@@ -32,8 +34,8 @@ impl<T: Real> Kernels<T> {
             pack: product::pack::<V>,
             add: rows::add::<V>,
             add_column_sums: rows::add_column_sums::<V>,
-            forward: cell::forward::<V>,
-            backward: cell::backward::<V>,
+            magnitude: rows::magnitude::<V>,
+            execute: map::execute::<V>,
         }
     }
 

@@ -5,11 +5,11 @@
 
 mod activation;
 mod buffer;
-mod cell;
 mod context;
 mod direction;
 mod integer;
 mod kernels;
+mod map;
 mod matrix;
 mod placed;
 mod product;
@@ -20,15 +20,14 @@ mod sweep;
 pub mod team;
 
 pub use buffer::{Buffer, Store};
-pub use cell::Wired;
 pub use context::{Context, Host, MAX_THREADS};
-pub use direction::{Direction, Source};
+pub use direction::{Direction, Mode};
 pub use integer::{Grid, MAX_INTEGER_DEPTH};
-pub use placed::{Placed, PlacedMut, View, ViewMut, zip_rows};
+pub use placed::{Placed, PlacedMut, View, ViewMut, as_type, zip_rows};
 pub use simd::{Level, level, prefetch_row};
-pub use sweep::{Backward, Forward, Input, Plan, Tape, backward, forward};
+pub use sweep::{Gradients, Input, Part, Plan, Tape, sweep};
 use unpad_model::layout::{Place, Schedule};
-use unpad_model::{Activation, Cell, Error, ErrorKind, Precision, Real};
+use unpad_model::{Error, ErrorKind, Precision, Real};
 
 /// Why a call ended before its work was done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,21 +1,26 @@
-//! A weight matrix, as its owner stores it or in panels.
+//! The right side of one of a pass's products, as its owner stores it or in panels.
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use ndarray::ArrayView2;
+use unpad_model::program::Block;
 
 use crate::buffer::LINE;
 use crate::integer::{Grid, Integers};
 use crate::kernels::Kernels;
 use crate::product::{Right, Stored, Unpacked, lanes};
 use crate::rows::Rows;
-use crate::{Buffer, Precision, Real, Stop};
+use crate::{Buffer, Precision, Real, Stop, make_room};
 
 enum Values<'a, T> {
-    /// `[gates * units, depth]`
-    Plain(&'a [T]),
+    /// The parameter from the block's corner on, in rows of `stride`. It is `[width, depth]` if `transposed`.
+    Plain {
+        corner: &'a [T],
+        stride: usize,
+        transposed: bool,
+    },
     /// `[lines, depth + 1, lanes]`
     Full(Buffer<T>),
     F16(Buffer<f16>),
@@ -23,11 +28,12 @@ enum Values<'a, T> {
     Int8(Integers),
 }
 
-/// Maps rows of `depth` to `gates` blocks of `units`.
+/// `[depth, width]`
 pub(crate) struct Matrix<'a, T> {
-    pub gates: usize,
-    pub units: usize,
     pub depth: usize,
+    pub width: usize,
+    /// It is known to turn a row of zeros into zeros. That is only looked into when it is packed.
+    pub is_finite: bool,
     values: Values<'a, T>,
 }
 
@@ -36,22 +42,32 @@ pub(crate) fn panel_stride<T>(depth: usize) -> usize {
     (depth | 1).saturating_mul(lanes::<T>())
 }
 
+/// Only `f32` has narrower panels.
+fn as_f32<T: Real>(values: &[T]) -> &[f32] {
+    assert_eq!(size_of::<T>(), size_of::<f32>());
+    bytemuck::cast_slice(values)
+}
+
 impl<'a, T: Real> Matrix<'a, T> {
-    /// `values` is row-major `[gates * units, depth]`.
-    pub fn borrowed(values: ArrayView2<'a, T>, gates: usize, units: usize) -> Self {
-        assert_eq!(values.nrows(), gates * units);
-        Self { gates, units, depth: values.ncols(), values: Values::Plain(values.to_slice().expect("row-major")) }
+    /// `block` of a row-major `parameter` of this `shape`.
+    pub fn borrowed(parameter: &'a [T], [rows, columns]: [usize; 2], block: &Block) -> Self {
+        assert!(parameter.len() == rows * columns && block.rows.end <= rows && block.columns.end <= columns);
+        let corner = parameter.get(block.rows.start * columns + block.columns.start..).unwrap_or_default();
+        let values = Values::Plain { corner, stride: columns, transposed: block.transposed };
+        Self { depth: block.depth(), width: block.width(), is_finite: false, values }
     }
 
+    /// A copy in panels. In 8 bits it keeps `grid`, which has an entry for each of its columns, if it lies on it.
     pub fn packed(&self, precision: Precision, grid: Option<Grid>) -> Result<Matrix<'static, T>, Stop> {
-        let (&Values::Plain(plain), Right::Unpacked(source)) = (&self.values, self.right()) else {
-            panic!("already packed")
-        };
+        let Right::Unpacked(source) = self.right() else { panic!("already packed") };
         let (stride, kernels) = (panel_stride::<T>(self.depth), Kernels::<T>::current());
-        let pack = |lines: Range<usize>, panels: &mut [T]| {
+        let mut is_finite = true;
+        let mut pack = |lines: Range<usize>, panels: &mut [T]| {
             assert!(panels.len() >= lines.len() * stride);
             // SAFETY: `source` is this matrix, which has these lines, and the panels fit.
-            unsafe { (kernels.pack)(&source, lines, 0..self.depth, Rows::strided(panels.as_mut_ptr(), stride)) }
+            unsafe { (kernels.pack)(&source, lines, 0..self.depth, Rows::strided(panels.as_mut_ptr(), stride)) };
+            // With room to spare, since rounding to 16 bits can overflow too.
+            is_finite &= panels.iter().fold(true, |all, weight| all & (weight.abs() < T::from_f64(1e38)));
         };
         let values = match precision {
             Precision::Full => {
@@ -62,18 +78,16 @@ impl<'a, T: Real> Matrix<'a, T> {
             Precision::F16 => Values::F16(self.narrowed(pack)?),
             Precision::Bf16 => Values::Bf16(self.narrowed(pack)?),
             Precision::Int8 => {
-                let values = bytemuck::try_cast_slice(plain)
-                    .ok()
-                    .filter(|_| size_of::<T>() == 4)
-                    .expect("only f32 has narrower panels");
-                Values::Int8(Integers::new(values, [self.gates, self.units, self.depth], grid)?)
+                let columns = self.by_columns()?;
+                is_finite = columns.iter().all(|weight| weight.is_finite());
+                Values::Int8(Integers::new(as_f32(&columns), [1, self.width, self.depth], grid)?)
             }
-            _ => unreachable!("every precision has a form"),
+            _ => unreachable!("{precision:?} has no panels"),
         };
-        Ok(Matrix { gates: self.gates, units: self.units, depth: self.depth, values })
+        Ok(Matrix { depth: self.depth, width: self.width, is_finite, values })
     }
 
-    fn narrowed<H: bytemuck::Pod>(&self, pack: impl Fn(Range<usize>, &mut [T])) -> Result<Buffer<H>, Stop>
+    fn narrowed<H: Pod>(&self, mut pack: impl FnMut(Range<usize>, &mut [T])) -> Result<Buffer<H>, Stop>
     where
         [H]: HalfFloatSliceExt,
     {
@@ -81,29 +95,31 @@ impl<'a, T: Real> Matrix<'a, T> {
         let (mut panels, mut panel) = (Buffer::<H>::zeroed(self.lines() * stride)?, Buffer::zeroed(stride)?);
         for (line, narrow) in panels.chunks_mut(stride).enumerate() {
             pack(line..line + 1, &mut panel);
-            narrow.convert_from_f32_slice(
-                bytemuck::try_cast_slice(&panel)
-                    .ok()
-                    .filter(|_| size_of::<T>() == 4)
-                    .expect("only f32 has narrower panels"),
-            );
+            narrow.convert_from_f32_slice(as_f32(&panel));
         }
         Ok(panels)
     }
 
-    /// The lines of one gate.
-    pub fn gate_lines(&self) -> usize {
-        self.units.div_ceil(lanes::<T>())
+    /// `[width, depth]`, row-major.
+    fn by_columns(&self) -> Result<Vec<T>, Stop> {
+        let Values::Plain { corner, stride, transposed } = self.values else { panic!("already packed") };
+        let [to_column, to_term] = if transposed { [stride, 1] } else { [1, stride] };
+        let mut values = Vec::new();
+        make_room(&mut values, self.width * self.depth)?;
+        for column in 0..self.width {
+            values.extend((0..self.depth).map(|term| corner[column * to_column + term * to_term]));
+        }
+        Ok(values)
     }
 
     pub fn lines(&self) -> usize {
-        self.gates * self.gate_lines()
+        self.width.div_ceil(lanes::<T>())
     }
 
     /// What one pass over it reads.
     pub fn bytes(&self) -> usize {
         let line = match self.values {
-            Values::Plain(_) | Values::Full(_) => LINE,
+            Values::Plain { .. } | Values::Full(_) => LINE,
             Values::F16(_) | Values::Bf16(_) => LINE / 2,
             Values::Int8(_) => LINE / 4,
         };
@@ -116,15 +132,18 @@ impl<'a, T: Real> Matrix<'a, T> {
     }
 
     pub fn is_plain(&self) -> bool {
-        matches!(self.values, Values::Plain(_))
+        matches!(self.values, Values::Plain { .. })
     }
 
-    /// `[depth, gates * units]`, as the forward pass multiplies by it.
+    /// As the product kernels take it.
     pub fn right(&self) -> Right<T> {
         let (first, stored) = match &self.values {
-            Values::Plain(values) => {
-                let rows = Rows::strided(values.as_ptr(), self.depth);
-                return Right::Unpacked(Unpacked::Transposed { rows, units: self.units });
+            &Values::Plain { corner, stride, transposed } => {
+                let rows = Rows::strided(corner.as_ptr(), stride);
+                return Right::Unpacked(match transposed {
+                    true => Unpacked::Transposed { rows, units: self.width },
+                    false => Unpacked::Straight { rows, columns: self.width },
+                });
             }
             Values::Int8(integers) => return Right::Integers(integers),
             Values::Full(panels) => (panels.as_ptr().cast(), Stored::Full),
@@ -132,11 +151,5 @@ impl<'a, T: Real> Matrix<'a, T> {
             Values::Bf16(panels) => (panels.as_ptr().cast(), Stored::Bf16),
         };
         Right::Panels { first, stride: panel_stride::<T>(self.depth) / lanes::<T>() * stored.line_bytes(), stored }
-    }
-
-    /// `[gates * units, depth]`, as the backward pass multiplies by it. It must not be packed.
-    pub fn right_for_gradients(&self) -> Right<T> {
-        let Values::Plain(values) = self.values else { panic!("training reads unpacked weights") };
-        Right::Unpacked(Unpacked::Straight { rows: Rows::strided(values.as_ptr(), self.depth), columns: self.depth })
     }
 }

@@ -1,6 +1,9 @@
 //! A caller's array together with the arrangement of its rows.
 
-use ndarray::{ArrayBase, ArrayViewMut2, Ix3, RawData, ViewRepr};
+use std::any::TypeId;
+use std::mem::ManuallyDrop;
+
+use ndarray::{ArrayBase, Axis, Dimension, Ix2, Ix3, RawData, RawDataSubst, ViewRepr};
 
 use crate::product::share;
 use crate::{Place, Schedule, team};
@@ -17,72 +20,76 @@ pub struct Placed<'a, T>(pub View<'a, T, Ix3>, pub Place);
 /// `[major, minor, width]` with contiguous rows, to write.
 pub struct PlacedMut<'a, T>(pub ViewMut<'a, T, Ix3>, pub Place);
 
-/// The addresses of a batch's rows, in an array that was checked against the schedule.
-#[derive(Clone, Copy)]
-pub(crate) struct Addresses<T> {
-    first: *mut T,
-    strides: [isize; 2],
-    place: Place,
+/// Whether the rows of `array`, along its last axis, are contiguous.
+fn has_contiguous_rows<S: RawData, D: Dimension>(array: &ArrayBase<S, D>) -> bool {
+    let last = Axis(array.ndim() - 1);
+    array.stride_of(last) == 1 || array.len_of(last) <= 1 || array.is_empty()
 }
 
-// SAFETY: it only computes addresses; whoever follows one answers for that.
-unsafe impl<T> Sync for Addresses<T> {}
+macro_rules! addressing {
+    ($placed:ident) => {
+        impl<T> $placed<'_, T> {
+            /// Panics unless it has a contiguous row of `width` for every token of `schedule`.
+            pub(crate) fn check(&self, schedule: &Schedule, width: usize) {
+                let (major, minor, columns) = self.0.dim();
+                let fits = match self.1 {
+                    Place::Padded => major >= schedule.padded_steps() && minor == schedule.batch(),
+                    Place::Ragged | Place::Packed => major == schedule.tokens() && minor == 1,
+                };
+                assert!(fits && columns == width && has_contiguous_rows(&self.0));
+            }
 
-impl<T> Addresses<T> {
-    fn new<S: RawData<Elem = T>>(array: &ArrayBase<S, Ix3>, place: Place, schedule: &Schedule, width: usize) -> Self {
-        let ((major, minor, columns), strides) = (array.dim(), array.strides());
-        let fits = match place {
-            Place::Padded => major >= schedule.padded_steps() && minor == schedule.batch(),
-            Place::Ragged | Place::Packed => major == schedule.tokens() && minor == 1,
-        };
-        assert!(fits && columns == width && (strides[2] == 1 || width <= 1 || array.is_empty()));
-        Self { first: array.as_ptr().cast_mut(), strides: [strides[0], strides[1]], place }
-    }
+            /// The row of the sequence at `rank`, at a `time` within its length.
+            #[inline]
+            pub(crate) fn row(&self, schedule: &Schedule, rank: usize, time: usize) -> *mut T {
+                let ([major, minor], strides) = (schedule.position(self.1, rank, time), self.0.strides());
+                debug_assert!(major < self.0.dim().0 && minor < self.0.dim().1, "outside the array");
+                self.0.as_ptr().cast_mut().wrapping_offset(major as isize * strides[0] + minor as isize * strides[1])
+            }
+        }
+    };
+}
+addressing!(Placed);
+addressing!(PlacedMut);
 
-    /// The row of the sequence at `rank`, at a `time` within its length.
+impl<T: Copy> Placed<'_, T> {
+    /// The first number of that row.
     #[inline]
-    pub fn row(&self, schedule: &Schedule, rank: usize, time: usize) -> *mut T {
-        let [major, minor] = schedule.position(self.place, rank, time);
-        self.first.wrapping_offset(major as isize * self.strides[0] + minor as isize * self.strides[1])
+    pub(crate) fn number(&self, schedule: &Schedule, rank: usize, time: usize) -> T {
+        let [major, minor] = schedule.position(self.1, rank, time);
+        self.0[[major, minor, 0]]
     }
 }
 
-impl<T> Placed<'_, T> {
-    pub(crate) fn addresses(&self, schedule: &Schedule, width: usize) -> Addresses<T> {
-        Addresses::new(&self.0, self.1, schedule, width)
-    }
+/// Panics unless `array` has a contiguous row of `width` for every sequence of `schedule`.
+pub(crate) fn check_rows<S: RawData>(array: &ArrayBase<S, Ix2>, schedule: &Schedule, width: usize) {
+    assert!(array.dim() == (schedule.batch(), width) && has_contiguous_rows(array));
 }
 
-impl<T> PlacedMut<'_, T> {
-    pub(crate) fn addresses(&mut self, schedule: &Schedule, width: usize) -> Addresses<T> {
-        Addresses::new(&self.0, self.1, schedule, width)
-    }
+/// The row of the sequence at `rank`, in such an array.
+#[inline]
+pub(crate) fn row_of<S: RawData>(array: &ArrayBase<S, Ix2>, schedule: &Schedule, rank: usize) -> *mut S::Elem {
+    array.as_ptr().cast_mut().wrapping_offset(schedule.order()[rank] as isize * array.strides()[0])
 }
 
-/// The addresses of a `[batch, width]` state's rows.
-#[derive(Clone, Copy)]
-pub(crate) struct StateRows<T> {
-    first: *mut T,
-    stride: isize,
-}
-
-impl<T> StateRows<T> {
-    pub fn new(state: &mut ArrayViewMut2<T>, schedule: &Schedule, width: usize) -> Self {
-        assert!(
-            state.dim() == (schedule.batch(), width) && (state.strides()[1] == 1 || width <= 1 || state.is_empty())
-        );
-        Self { first: state.as_mut_ptr(), stride: state.strides()[0] }
-    }
-
-    pub fn row(&self, schedule: &Schedule, rank: usize) -> *mut T {
-        self.first.wrapping_offset(schedule.order()[rank] as isize * self.stride)
-    }
+/// `array` itself, if its elements are of the type `B`.
+pub fn as_type<S, B, D>(array: ArrayBase<S, D>) -> Option<ArrayBase<S::Output, D>>
+where
+    S: RawDataSubst<B, Elem: 'static>,
+    B: 'static,
+    D: Dimension,
+{
+    (TypeId::of::<S::Elem>() == TypeId::of::<B>()).then(|| {
+        // SAFETY: the element types are one, and `RawDataSubst` changes nothing else, so the two arrays are one type.
+        // The original is not dropped.
+        unsafe { std::mem::transmute_copy(&ManuallyDrop::new(array)) }
+    })
 }
 
 /// Calls `work` on the two arrays' rows of every token, on several threads if there are many.
-pub fn zip_rows<A: Send, B: Sync>(
+pub fn zip_rows<A: Send + Sync, B: Sync>(
     schedule: &Schedule,
-    mut to: PlacedMut<A>,
+    to: PlacedMut<A>,
     from: Placed<B>,
     work: impl Fn(&mut [A], &[B]) + Sync,
 ) {
@@ -92,7 +99,8 @@ pub fn zip_rows<A: Send, B: Sync>(
     if width == 0 {
         return;
     }
-    let (to, from) = (to.addresses(schedule, width), from.addresses(schedule, width));
+    to.check(schedule, width);
+    from.check(schedule, width);
     let parts = (schedule.tokens() * width).div_ceil(PART).min(8 * team::threads()).min(schedule.steps());
     team::for_each(0..parts, team::threads(), |part| {
         for time in share(schedule.steps(), parts, part) {

@@ -47,6 +47,108 @@ impl<T> Rows<T> {
     }
 }
 
+/// [`Rows`] that know how many and how long they are. A debug build checks every part that is taken against that:
+/// the regions of scratch share one block, so nothing else would see an overrun from one into the next.
+#[derive(Clone, Copy)]
+pub(crate) struct Area<T> {
+    rows: Rows<T>,
+    /// `[rows, columns]`
+    #[cfg(debug_assertions)]
+    shape: [usize; 2],
+}
+
+impl<T> Area<T> {
+    pub const EMPTY: Self = Self::new(Rows::Strided { first: std::ptr::null_mut(), stride: 0 }, [0, 0]);
+
+    #[inline(always)]
+    const fn new(rows: Rows<T>, _shape: [usize; 2]) -> Self {
+        Self {
+            rows,
+            #[cfg(debug_assertions)]
+            shape: _shape,
+        }
+    }
+
+    #[inline(always)]
+    pub fn strided(first: *const T, stride: usize, shape: [usize; 2]) -> Self {
+        Self::new(Rows::strided(first, stride), shape)
+    }
+
+    /// `list` has the address of each row.
+    #[inline(always)]
+    pub fn listed(list: *const *mut T, shape: [usize; 2]) -> Self {
+        Self::new(Rows::Listed { list, column: 0 }, shape)
+    }
+
+    /// Panics, in a debug build, unless it has the rows before `rows` and the columns before `columns`.
+    #[inline(always)]
+    #[track_caller]
+    fn check(&self, _rows: usize, _columns: usize) {
+        #[cfg(debug_assertions)]
+        assert!(
+            _rows <= self.shape[0] && _columns <= self.shape[1],
+            "[{_rows}, {_columns}] is outside {:?}",
+            self.shape
+        );
+    }
+
+    /// Without the first `rows` rows.
+    #[inline(always)]
+    pub fn down(self, rows: usize) -> Self {
+        self.check(rows, 0);
+        Self {
+            rows: self.rows.down(rows),
+            #[cfg(debug_assertions)]
+            shape: [self.shape[0] - rows, self.shape[1]],
+        }
+    }
+
+    /// These rows, from the first of these columns on.
+    #[inline(always)]
+    #[track_caller]
+    pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Rows<T> {
+        self.check(rows.end, columns.end);
+        self.rows.down(rows.start).right(columns.start)
+    }
+
+    /// The first of these columns in one row. It must be strided.
+    #[inline(always)]
+    #[track_caller]
+    pub fn row(self, row: usize, columns: Range<usize>) -> *mut T {
+        let Rows::Strided { first, .. } = self.part(row..row + 1, columns) else { unreachable!("the area is listed") };
+        first
+    }
+
+    /// Its first row, cut into rows of this `shape`. It must be strided.
+    #[inline(always)]
+    pub fn reshaped(self, shape: [usize; 2]) -> Self {
+        Self::strided(self.row(0, 0..shape[0] * shape[1]), shape[1], shape)
+    }
+}
+
+/// The sum of the absolute values in `columns` of the first `rows` rows: zero only if all are, and finite only if so.
+///
+/// # Safety
+/// Those elements are readable.
+pub(crate) unsafe fn magnitude<V: Vector>(of: Rows<V::T>, rows: usize, columns: Range<usize>) -> V::T {
+    V::enabled(
+        #[inline(always)]
+        move || {
+            let mut total = V::zero();
+            for row in 0..rows {
+                let mut sum = V::zero();
+                for at in columns.clone().step_by(V::LANES) {
+                    // SAFETY: the caller's promise; the load stops at `columns.end`.
+                    let value = unsafe { V::load_within(of.at(row), at, columns.end) };
+                    sum = sum + value.at_least(V::zero() - value);
+                }
+                total = total + sum;
+            }
+            total.lanes().into_iter().fold(V::T::default(), |sum, lane| sum + lane)
+        },
+    )
+}
+
 /// `to = a + b`, or `to = a` without `b`, on `columns` of the first `rows` rows.
 ///
 /// # Safety

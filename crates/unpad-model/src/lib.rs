@@ -7,6 +7,7 @@
 
 mod activation;
 mod cell;
+pub mod element;
 pub mod error;
 pub mod layers;
 pub mod layout;
@@ -20,6 +21,7 @@ pub mod weights;
 
 pub use activation::Activation;
 pub use cell::{Cell, Gru, Lstm, Simple};
+pub use element::Element;
 pub use error::{Error, ErrorKind, Result};
 pub use layout::{Form, Integer, Layout};
 pub use operators::EmbeddingOptions;

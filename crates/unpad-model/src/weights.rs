@@ -1,9 +1,10 @@
 //! The weights of one direction of one layer.
 
-use ndarray::{Array1, ArrayViewD, CowArray, Dimension, Ix1, Ix2, IxDyn};
+use ndarray::{Array1, ArrayViewD, ArrayViewMutD, CowArray, Dimension, Ix1, Ix2, IxDyn};
 
 use crate::error::refuse;
 use crate::memory::{mapped, row_major};
+use crate::program::Signature;
 use crate::{Activation, Cell, Real, Result};
 
 /// One direction of one layer, borrowed or owned, with PyTorch's shapes and gate order.
@@ -153,37 +154,55 @@ impl<'a, T: Real> Weights<'a, T> {
         self.weight_hh.ncols()
     }
 
+    /// What decides its program, if its input is `inputs` wide and its `h` is `width`.
+    fn signature_for(&self, inputs: usize, hidden: usize, width: usize) -> Signature {
+        Signature {
+            projection: self.weight_hr.as_ref().map(|_| width),
+            biases: [self.bias_ih.is_some(), self.bias_hh.is_some()],
+            peepholes: self.peepholes.is_some(),
+            ..Signature::new(self.cell, inputs, hidden)
+        }
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        self.signature_for(self.inputs(), self.hidden(), self.width())
+    }
+
     /// Checks every array against these sizes. `key` turns a field's name into the user's name for it.
     pub(crate) fn check(&self, inputs: usize, hidden: usize, width: usize, key: &dyn Fn(&str) -> String) -> Result<()> {
-        let (gates, lstm) = (self.cell.gates(), matches!(self.cell, Cell::Lstm(_)));
         if hidden == 0 || width == 0 {
-            let (key, shape) = (key("weight_hh"), self.weight_hh.shape());
+            let (key, shape, gates) = (key("weight_hh"), self.weight_hh.shape(), self.cell.gates());
             refuse!(Weights, "{key} has shape {shape:?}, but needs at least one column and {gates} rows.");
         }
-        for (field, present) in [("weight_hr", self.weight_hr.is_some()), ("peepholes", self.peepholes.is_some())] {
-            if present && !lstm {
-                refuse!(Weights, "{} is given, but only an LSTM has it.", key(field));
-            }
+        let signature = self.signature_for(inputs, hidden, width);
+        signature.check(key)?;
+        let mut shapes = Vec::from_iter(arrays(self).zip(signature.parameters()));
+        // The sizes are read off `weight_hh`, so its own shape is the first to doubt.
+        shapes.swap(0, 1);
+        for ((field, array), (_, rows, columns)) in shapes {
+            let expected = [rows, columns.unwrap_or(0)];
+            check_shape(Some(array.shape()), &expected[..array.ndim()], || key(field))?;
         }
-        let (rows, state) = (gates * hidden, if self.weight_hr.is_some() { width } else { hidden });
-        check_shape(Some(self.weight_hh.shape()), &[rows, state], || key("weight_hh"))?;
-        check_shape(Some(self.weight_ih.shape()), &[rows, inputs], || key("weight_ih"))?;
-        check_shape(self.bias_ih.as_ref().map(|array| array.shape()), &[rows], || key("bias_ih"))?;
-        check_shape(self.bias_hh.as_ref().map(|array| array.shape()), &[rows], || key("bias_hh"))?;
-        check_shape(self.weight_hr.as_ref().map(|array| array.shape()), &[width, hidden], || key("weight_hr"))?;
-        check_shape(self.peepholes.as_ref().map(|array| array.shape()), &[3 * hidden], || key("peepholes"))?;
-        if state != width {
+        if signature.width() != width {
             refuse!(Weights, "{} is missing, but the state is projected from {hidden} to {width}.", key("weight_hr"));
         }
-        let clip = match self.cell {
-            Cell::Simple(cell) => cell.clip,
-            Cell::Lstm(cell) => cell.clip,
-            Cell::Gru(cell) => cell.clip,
-        };
-        if let Some(clip) = clip.filter(|clip| clip.is_nan() || *clip <= 0.0) {
-            refuse!(Argument, "clip is {clip}, but must be positive.");
-        }
         Ok(())
+    }
+
+    /// As [`arrays`], to change. One that is borrowed is copied first.
+    pub(crate) fn arrays_mut(&mut self) -> impl Iterator<Item = ArrayViewMutD<'_, T>> {
+        fn view<'w, T: Clone, D: Dimension>(array: &'w mut CowArray<T, D>) -> ArrayViewMutD<'w, T> {
+            array.view_mut().into_dyn()
+        }
+        let all = [
+            Some(view(&mut self.weight_ih)),
+            Some(view(&mut self.weight_hh)),
+            self.bias_ih.as_mut().map(view),
+            self.bias_hh.as_mut().map(view),
+            self.weight_hr.as_mut().map(view),
+            self.peepholes.as_mut().map(view),
+        ];
+        all.into_iter().flatten()
     }
 
     /// With every array row-major, copying only those that are not.

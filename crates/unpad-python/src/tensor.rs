@@ -96,11 +96,11 @@ impl Compute for f32 {
     const FLOAT: Float = Float::F32;
 
     fn widen_all<E: Element<Compute = f32>>(to: &mut [Self], from: &[E]) {
-        E::widen_slice(to, from);
+        unpad_model::element::widen_slice::<E>(to, from);
     }
 
     fn narrow_all<E: Element<Compute = f32>>(to: &mut [E], from: &[Self]) {
-        E::narrow_slice(to, from);
+        unpad_model::element::narrow_slice::<E>(to, from);
     }
 }
 

@@ -26,7 +26,6 @@
 #![forbid(unsafe_code)]
 
 mod context;
-mod element;
 mod engine;
 mod files;
 #[cfg(doctest)]
@@ -35,10 +34,9 @@ mod operators;
 mod stack;
 
 pub use context::{Context, Host, num_threads, set_num_threads, with_host, with_interrupt, with_num_threads};
-pub use element::Element;
 pub use engine::{
-    Batch, EmbeddedRnn, Gradients, Output, Rnn, SequenceRnn, SequenceRnnOutput, SequenceRnnWeights, State, StreamId,
-    Streams, Tape, simd_level,
+    Batch, EmbeddedRnn, Gradients, Output, Plan, Rnn, Scan, ScanGradients, ScanInputs, SequenceRnn, SequenceRnnOutput,
+    SequenceRnnWeights, State, StreamId, Streams, Tape, TapeView, simd_level,
 };
 pub use files::{AnyRnn, list_layers};
 pub use operators::{
@@ -48,10 +46,9 @@ pub use operators::{
 };
 pub use stack::Stack;
 pub use unpad_formats::{Attribute, LayerInfo, OnnxArrays};
-pub use unpad_kernels::Plan;
 pub use unpad_model::{
-    Activation, Cell, EmbeddingOptions, Error, ErrorKind, Form, Gru, Integer, Layout, Lstm, Precision, Real, Result,
-    Simple, Weights,
+    Activation, Cell, Element, EmbeddingOptions, Error, ErrorKind, Form, Function, Gru, Integer, Layout, Lstm, Matrix,
+    Precision, Program, ProgramBuilder, Real, Result, Row, Simple, Weights,
 };
 use unpad_model::{error, memory, weights};
 pub use {half, ndarray};

@@ -3,7 +3,8 @@
 use ndarray::{CowArray, IxDyn};
 use unpad_model::layers::Layers;
 
-use crate::{Activation, Real, Result, State, Weights};
+use crate::error::refuse;
+use crate::{Activation, Program, Real, Result, State, Weights};
 
 /// The weights of a stack of recurrent layers, checked but not packed.
 ///
@@ -37,12 +38,28 @@ impl<'a, T: Real> Stack<'a, T> {
         Ok(Self { layers: unpad_formats::from_state_dict(weights, prefix, nonlinearity)? })
     }
 
+    /// One forward layer of a cell of your own, with one input, one output and nothing given.
+    ///
+    /// `parameters` are in the program's order. Its state's `h` is all of the program's states, side by side.
+    pub fn from_program(program: &Program, parameters: Vec<CowArray<'a, T, IxDyn>>) -> Result<Self> {
+        Ok(Self { layers: Layers::from_program(program.clone(), parameters)? })
+    }
+
+    /// What the `index`-th of its `layers * directions` directions computes. Printing it shows the equations.
+    pub fn program(&self, index: usize) -> Result<Program> {
+        let count = self.layers.count();
+        if index >= count {
+            refuse!(Index, "direction {index} is asked for, but the stack has {count}, counted from 0.");
+        }
+        self.layers.program(index)
+    }
+
     /// An owned copy in the type `U`.
     pub fn cast<U: Real>(&self) -> Result<Stack<'static, U>> {
         Ok(Stack { layers: self.layers.cast()? })
     }
 
-    /// `[layers * directions]`, in the order of [`Stack::new`].
+    /// `[layers * directions]`, in the order of [`Stack::new`]. A stack [from a program](Stack::from_program) has none.
     pub fn weights(&self) -> &[Weights<'a, T>] {
         self.layers.weights()
     }
@@ -79,7 +96,7 @@ impl<'a, T: Real> Stack<'a, T> {
         self.layers.state_size()
     }
 
-    /// The width of an output row: `directions * state_size`.
+    /// The width of an output row: `directions * state_size`, or that of a program's output.
     pub fn output_size(&self) -> usize {
         self.layers.output_size()
     }

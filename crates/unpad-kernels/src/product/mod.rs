@@ -108,6 +108,13 @@ pub(crate) struct Product<T> {
     pub backwards: bool,
 }
 
+/// The order in which a product walks its panels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    FirstLast,
+    LastFirst,
+}
+
 impl<T: Copy> Product<T> {
     /// `left` without its first `terms` columns.
     #[inline(always)]

@@ -1,11 +1,8 @@
 //! Cuts a group's tokens into chunks, and a chunk into segments.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use crate::Schedule;
-use crate::placed::Addresses;
-use crate::rows::Rows;
 
 /// The most tokens in a chunk.
 pub(super) const MAX_CHUNK: usize = 256;
@@ -79,35 +76,19 @@ impl<'a> Iterator for Chunks<'a> {
     }
 }
 
-/// Room for the address of each token of a chunk.
-pub(super) struct List<T>([MaybeUninit<*mut T>; MAX_CHUNK]);
-
-impl<T> List<T> {
-    pub fn new() -> Self {
-        Self([MaybeUninit::uninit(); MAX_CHUNK])
-    }
-}
-
 impl Chunk<'_> {
     pub fn segments(&self) -> impl Iterator<Item = Segment> {
         let (mut rest, mut offset) = (self.start.clone(), 0);
         std::iter::from_fn(move || rest.segment(offset).inspect(|segment| offset += segment.ranks.len()))
     }
 
-    /// The rows that `address` gives for each token's rank and step. They are valid until `list` changes or moves.
+    /// Sets each token's entry of `list` to `address` of its rank and step.
     #[inline]
-    pub fn list_by<T>(&self, list: &mut List<T>, address: impl Fn(usize, usize) -> *mut T) -> Rows<T> {
+    pub fn fill<T>(&self, list: &mut [T], address: impl Fn(usize, usize) -> T) {
         for Segment { step, ranks, offset } in self.segments() {
-            for (entry, rank) in list.0[offset..].iter_mut().zip(ranks) {
-                entry.write(address(rank, step));
+            for (entry, rank) in list[offset..].iter_mut().zip(ranks) {
+                *entry = address(rank, step);
             }
         }
-        Rows::Listed { list: list.0.as_ptr().cast(), column: 0 }
-    }
-
-    /// The tokens' rows in a caller's array.
-    pub fn list<T>(&self, list: &mut List<T>, array: &Addresses<T>, reverse: bool) -> Rows<T> {
-        let schedule = self.start.schedule;
-        self.list_by(list, |rank, step| array.row(schedule, rank, schedule.time(rank, step, reverse)))
     }
 }

@@ -1,160 +1,123 @@
-//! The time loop, forward and backward.
+//! The time loop. It walks a pass's phases: forward in time for a program, and back for its derivative.
 //!
 //! A layer's work is cut into *tasks*, one for each direction and group of sequences, and a task into *slices* of
-//! units. Tasks never meet. Slices meet after every product whose result all of them need. A task takes its tokens
-//! in *chunks*: the input's product, which does not depend on the state, is done for a whole chunk at once.
+//! columns. Tasks never meet. Slices meet wherever one needs another's results. A task takes its tokens in *chunks*:
+//! all that needs no state is done for a whole chunk before its steps, and all that no state needs after them.
 
-mod backward;
 mod chunks;
-mod forward;
+mod fold;
+mod frame;
 mod operand;
 mod plan;
-mod tape;
+mod reduce;
+mod scratch;
+mod states;
+mod task;
 
-use std::ops::Range;
+use ndarray::Ix2;
 
-pub use backward::{Backward, backward};
-pub use forward::{Forward, Input, forward};
-pub use plan::Plan;
-pub use tape::Tape;
-
-use crate::kernels::Kernels;
-use crate::placed::{Addresses, StateRows};
-use crate::product::{lanes, share};
-use crate::rows::Rows;
+pub use self::plan::Plan;
+use self::task::Sweep;
+use crate::placed::{View, ViewMut};
 use crate::simd::FloatMode;
-use crate::team::{Crew, Progress};
-use crate::{Placed, Real, Schedule, Stop};
+use crate::team::Progress;
+use crate::{Context, Direction, Placed, PlacedMut, Real, Schedule, Stop};
 
-/// What all tasks of a layer have in common.
-struct Context<'a, T: 'static> {
-    call: &'a crate::Context<'a>,
-    schedule: &'a Schedule,
-    plan: Plan,
-    kernels: &'static Kernels<T>,
-    /// Marks the steps that begin an episode.
-    resets: Option<Addresses<bool>>,
-}
-
-/// One direction's pointers, for all of its threads.
-struct Shared<D>(D);
-
-// SAFETY: tasks write to different sequences or directions, slices to different columns, and a phase's writes are
-// only read by other threads in later phases, which `Crew` orders.
-unsafe impl<D> Sync for Shared<D> {}
-
-impl<'a, T: Real> Context<'a, T> {
-    fn new(call: &'a crate::Context, schedule: &'a Schedule, plan: Plan, resets: Option<Placed<'a, bool>>) -> Self {
-        let resets = resets.map(|mask| mask.addresses(schedule, 1));
-        Self { call, schedule, plan, kernels: Kernels::current(), resets }
-    }
-
-    /// Runs `task` for each of one or two directions and each group, on each thread of its crew.
-    fn run<D>(
-        &self,
-        directions: &[Option<Shared<D>>; 2],
-        task: impl Fn(&D, usize, &mut Crew) -> Result<(), Stop> + Sync,
-    ) -> Result<(), Stop> {
-        let count = directions.iter().flatten().count();
-        let tasks = count * self.plan.groups();
-        let progress = Progress::new(self.call, tasks, self.plan.slices())?;
-        self.call.fill_seats(tasks * self.plan.slices(), self.plan.threads(), self.plan.cycles(), &|seat, signal| {
-            let (index, mut crew) = progress.join(seat, signal);
-            let _mode = FloatMode::flushing();
-            if let Some(Shared(direction)) = &directions[index % count] {
-                // A task only fails by seeing the signal, which `fill_seats` reports.
-                _ = task(direction, index / count, &mut crew);
-            }
-        })
-    }
-
-    /// The lines, out of those that hold `width` columns, that belong to `slice`.
-    fn lines(&self, width: usize, slice: usize) -> Range<usize> {
-        share(width.div_ceil(lanes::<T>()), self.plan.slices(), slice)
-    }
-
-    /// The columns of those lines.
-    fn columns(&self, width: usize, slice: usize) -> Range<usize> {
-        let lines = self.lines(width, slice);
-        width.min(lines.start * lanes::<T>())..width.min(lines.end * lanes::<T>())
-    }
-
-    /// Zeroes `columns` of those of `ranks` whose state is reset just before `step`. Row 0 of `state` is rank 0.
-    ///
-    /// A mark separates its time from the one before, whichever way the sequence is read.
-    unsafe fn reset(&self, reverse: bool, step: usize, ranks: Range<usize>, state: Rows<T>, columns: Range<usize>) {
-        let Some(resets) = self.resets else { return };
-        for rank in ranks {
-            let length = self.schedule.length(rank);
-            let time = if reverse { length.wrapping_sub(step) } else { step };
-            // SAFETY: the mask has a row for every time within the length, and the caller owns these columns.
-            unsafe {
-                if step < length && time < length && *resets.row(self.schedule, rank, time) {
-                    state.at(rank).add(columns.start).write_bytes(0, columns.len());
-                }
-            }
-        }
-    }
-
-    /// Copies `columns` of the caller's state to the rows of `ranks` in `ours`.
-    unsafe fn gather(&self, theirs: StateRows<T>, ours: Rows<T>, ranks: Range<usize>, columns: Range<usize>) {
-        for rank in ranks {
-            // SAFETY: both have this row, and the caller owns these columns.
-            unsafe {
-                let from = theirs.row(self.schedule, rank).add(columns.start);
-                ours.at(rank).add(columns.start).copy_from_nonoverlapping(from, columns.len());
-            }
-        }
-    }
-
-    /// The reverse of `gather`, from the rows that `ours` names for each rank.
-    unsafe fn scatter(
-        &self,
-        theirs: StateRows<T>,
-        ours: impl Fn(usize) -> Rows<T>,
-        ranks: Range<usize>,
-        columns: Range<usize>,
-    ) {
-        for rank in ranks {
-            // SAFETY: both have this row, and the caller owns these columns.
-            unsafe {
-                let to = theirs.row(self.schedule, rank).add(columns.start);
-                to.copy_from_nonoverlapping(ours(rank).at(rank).add(columns.start), columns.len());
-            }
-        }
-    }
-}
-
-/// Lays arrays out in one scratch buffer.
-#[derive(Default)]
-struct Carver {
-    /// Elements so far. It saturates, and the allocation then fails.
-    len: usize,
-}
-
-/// `[groups, rows, stride]` within a scratch buffer.
+/// What a pass reads at each step.
 #[derive(Clone, Copy)]
-struct Region {
-    offset: usize,
-    rows: usize,
-    stride: usize,
+pub enum Input<'a, T> {
+    /// A row for each token.
+    Rows(Placed<'a, T>),
+    /// Rows of zeros.
+    Zeros,
+    /// For each token an index, in a row of width 1, into a table from [`Direction::fold`].
+    Folded(Placed<'a, usize>, View<'a, T, Ix2>),
 }
 
-/// A stride for rows of `width`: an odd number of lines, which spreads the rows over all cache sets.
-fn row_stride<T>(width: usize) -> usize {
-    (width.div_ceil(lanes::<T>()) | 1).saturating_mul(lanes::<T>())
+/// `[tokens, Pass::tape]`, row-major, in order of step and then of rank.
+pub enum Tape<'a, T> {
+    /// For a pass that runs.
+    None,
+    /// For one that records.
+    Blank(&'a mut [T]),
+    /// For a derivative.
+    Recorded(&'a [T]),
 }
 
-impl Carver {
-    fn region<T>(&mut self, groups: usize, rows: usize, width: usize) -> Region {
-        let region = Region { offset: self.len, rows, stride: row_stride::<T>(width) };
-        self.len = self.len.saturating_add(groups.saturating_mul(rows).saturating_mul(region.stride));
-        region
+/// Where a derivative puts what is not an output. A `None` is not computed, and the others are overwritten.
+pub struct Gradients<'a, T> {
+    /// One for each parameter, row-major.
+    pub parameters: Vec<Option<&'a mut [T]>>,
+    /// One for each given: `[batch, width]`.
+    pub given: Vec<Option<ViewMut<'a, T, Ix2>>>,
+    /// If not, the states end up with arbitrary values, which saves the products of one step.
+    pub wants_states: bool,
+}
+
+/// One direction's part in a sweep. All rows are contiguous.
+pub struct Part<'a, T> {
+    /// What it runs.
+    pub direction: &'a Direction<'a, T>,
+    /// One for each of the pass's inputs.
+    pub inputs: &'a [Input<'a, T>],
+    /// One for each of its given: `[batch, width]`.
+    pub given: &'a [View<'a, T, Ix2>],
+    /// One for each of its outputs. Padding is left alone. Only a derivative may leave one out.
+    pub outputs: &'a mut [Option<PlacedMut<'a, T>>],
+    /// `[batch, width]`, advanced in place. Their columns, side by side, are those of the pass's states.
+    pub states: &'a mut [ViewMut<'a, T, Ix2>],
+    /// As the direction's mode needs it.
+    pub tape: Tape<'a, T>,
+    /// If and only if it is a derivative.
+    pub gradients: Option<Gradients<'a, T>>,
+}
+
+/// Runs one or two directions over `schedule`. `resets` marks, in rows of width 1, the times that begin an episode.
+///
+/// A derivative needs the `schedule` and the `resets` that its tape was recorded with.
+pub fn sweep<T: Real>(
+    context: &Context,
+    schedule: &Schedule,
+    parts: &mut [Part<T>],
+    resets: Option<Placed<bool>>,
+) -> Result<(), Stop> {
+    if schedule.tokens() == 0 {
+        parts.iter_mut().filter_map(|part| part.gradients.as_mut()).for_each(Gradients::clear);
+        return Ok(());
     }
+    let directions = parts.len();
+    let is_folded = matches!(parts[0].inputs, [Input::Folded(..)]);
+    let plan = Plan::new(context, schedule, parts[0].direction, directions, is_folded);
+    let mut sweeps = [None, None];
+    for (index, part) in parts.iter_mut().enumerate() {
+        sweeps[index] = Some(Sweep::new(context, schedule, &plan, part, resets)?);
+    }
+
+    let tasks = directions * plan.groups();
+    let progress = Progress::new(context, tasks, plan.slices())?;
+    context.fill_seats(tasks * plan.slices(), plan.threads(), plan.cycles(), &|seat, signal| {
+        let (task, mut crew) = progress.join(seat, signal);
+        let _mode = FloatMode::flushing();
+        let Some(sweep) = &sweeps[task % directions] else { return };
+        // SAFETY: every seat is filled once, and the seats of a crew have the same task and different slices.
+        // A task only fails by seeing the signal, which `fill_seats` reports.
+        _ = unsafe { sweep.task(task / directions, seat % plan.slices(), &mut crew) };
+    })?;
+
+    if plan.groups() > 1 && sweeps.iter().flatten().any(Sweep::has_sums) {
+        let shares = plan.threads();
+        context.for_each(0..shares, shares, |share| {
+            let _mode = FloatMode::flushing();
+            // SAFETY: every task has ended, and each share is taken once.
+            sweeps.iter().flatten().for_each(|sweep| unsafe { sweep.add_groups(shares, share) });
+        });
+    }
+    Ok(())
 }
 
-impl Region {
-    fn of<T>(self, scratch: *mut T, group: usize) -> Rows<T> {
-        Rows::strided(scratch.wrapping_add(self.offset + group * self.rows * self.stride), self.stride)
+impl<T: Real> Gradients<'_, T> {
+    fn clear(&mut self) {
+        self.parameters.iter_mut().flatten().for_each(|gradient| gradient.fill(T::zero()));
+        self.given.iter_mut().flatten().for_each(|gradient| gradient.fill(T::zero()));
     }
 }

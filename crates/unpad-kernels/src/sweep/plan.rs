@@ -7,9 +7,13 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use unpad_model::Function;
+use unpad_model::lower::{Instruction, Product, Reduction, Stage};
+use unpad_model::program::{Body, Op};
+
 use super::chunks::MAX_CHUNK;
 use crate::kernels::Kernels;
-use crate::matrix::Matrix;
+use crate::product::lanes;
 use crate::{Context, Direction, Real, Schedule};
 
 const MAX_GROUPS: usize = 64;
@@ -25,8 +29,9 @@ const BARRIER_CYCLES: f64 = 800.0;
 const EXCHANGE_CYCLES: f64 = 20.0;
 /// To set a step up, and for its chain of latencies.
 const STEP_CYCLES: f64 = 250.0;
-/// Multiply-adds that cost as much as one unit's activation.
-const ACTIVATION_PRODUCTS: f64 = 20.0;
+/// Multiply-adds that cost as much as one column's activation, and as any other instruction on it.
+const ACTIVATION_PRODUCTS: usize = 20;
+const INSTRUCTION_PRODUCTS: usize = 3;
 const L2_BYTES_PER_CYCLE: f64 = 64.0;
 const L3_BYTES_PER_CYCLE: f64 = 16.0;
 
@@ -56,7 +61,20 @@ pub struct Plan {
     bounds: [usize; MAX_GROUPS + 1],
 }
 
+/// The multiply-adds that cost as much as `instruction` on one row.
+fn products_like(instruction: &Instruction) -> usize {
+    use Function::{Erf, Exp, Expm1, Log, Log1p, Sigmoid, Softplus, Tanh};
+    let each_column = match instruction.op {
+        Op::Body(Body::Lstm) => 4 * ACTIVATION_PRODUCTS,
+        Op::Body(_) => 3 * ACTIVATION_PRODUCTS,
+        Op::Apply(Sigmoid | Tanh | Exp | Expm1 | Log | Log1p | Softplus | Erf) => ACTIVATION_PRODUCTS,
+        _ => INSTRUCTION_PRODUCTS,
+    };
+    each_column * instruction.reads.iter().chain(&instruction.writes).map(|columns| columns.width).max().unwrap_or(0)
+}
+
 /// What one direction costs.
+#[derive(Default)]
 struct Load {
     /// Cycles of arithmetic for each token.
     arithmetic: f64,
@@ -85,24 +103,38 @@ struct Rates {
 }
 
 impl Load {
-    fn forward<T: Real>(direction: &Direction<T>, folded: bool) -> Self {
-        let per_token = [Some(&direction.input).filter(|_| !folded), direction.aux.as_ref()];
-        let per_step = [Some(&direction.recurrent), direction.projection.as_ref()];
-        let sum = |matrices: &[Option<&Matrix<T>>], of: fn(&Matrix<T>) -> usize| {
-            matrices.iter().flatten().map(|matrix| of(matrix) as f64).sum::<f64>()
-        };
-        let both = |of| sum(&per_token, of) + sum(&per_step, of);
-        let activations = ACTIVATION_PRODUCTS * direction.folded_width() as f64;
-        let two_stages = direction.projection.is_some() || crate::cell::wiring(&direction.cell).second.is_some();
-        Self {
-            arithmetic: (both(|matrix| matrix.products()) + activations) / Kernels::<T>::current().peak as f64,
-            each_step: sum(&per_step, |matrix| matrix.bytes()),
-            each_chunk: sum(&per_token, |matrix| matrix.bytes()),
-            each_group: both(|matrix| if matrix.is_plain() { matrix.bytes() } else { 0 }),
-            barriers: if two_stages { 2.0 } else { 1.0 },
-            exchanged: direction.recurrent.gate_lines() as f64,
-            lines: direction.recurrent.gate_lines(),
+    fn of<T: Real>(direction: &Direction<T>, is_folded: bool) -> Self {
+        let pass = direction.pass();
+        let lines = |width: usize| width.div_ceil(lanes::<T>());
+        let mut load = Self::default();
+        for (stage, phase) in pass.phases().filter(|&(stage, _)| !is_folded || stage != Stage::Before) {
+            load.arithmetic += phase.map.instructions.iter().map(products_like).sum::<usize>() as f64;
+            for product in &phase.products {
+                let matrix = &direction.matrices[product.index];
+                load.arithmetic += matrix.products() as f64;
+                load.each_group += if matrix.is_plain() { matrix.bytes() as f64 } else { 0.0 };
+                *(if stage == Stage::Step { &mut load.each_step } else { &mut load.each_chunk }) +=
+                    matrix.bytes() as f64;
+            }
+            if stage == Stage::Step {
+                let widest = |width: fn(&Product) -> usize| phase.products.iter().map(width).max().map_or(0, lines);
+                load.lines = load.lines.max(widest(|product| product.units));
+                load.barriers += if phase.is_one_piece() { 1.0 } else { 2.0 };
+                load.exchanged += widest(|product| product.left.width) as f64;
+                load.exchanged +=
+                    if phase.is_one_piece() { 0.0 } else { widest(|product| product.out.width) as f64 / 2.0 };
+            }
         }
+        for reduction in &pass.reductions {
+            let Reduction::Outer { left, right, .. } = reduction else { continue };
+            let numbers = (left.width * right.width) as f64;
+            load.arithmetic += numbers;
+            load.each_chunk += numbers * size_of::<T>() as f64;
+            load.each_group += 2.0 * numbers * size_of::<T>() as f64;
+        }
+        load.arithmetic /= Kernels::<T>::current().peak as f64;
+        load.lines = load.lines.max(1);
+        load
     }
 
     fn rates(&self, slices: usize) -> Rates {
@@ -122,34 +154,15 @@ impl Load {
 }
 
 impl Plan {
-    /// For a forward pass of `directions` directions like `direction`, whose input is `folded` or not.
-    #[doc(hidden)]
-    pub fn forward<T: Real>(
+    /// For `directions` directions like `direction`, whose input is folded or not.
+    pub fn new<T: Real>(
         context: &Context,
         schedule: &Schedule,
         direction: &Direction<T>,
         directions: usize,
-        folded: bool,
+        is_folded: bool,
     ) -> Self {
-        Self::best(schedule, &Load::forward(direction, folded), directions, context.threads())
-    }
-
-    pub(super) fn backward<T: Real>(
-        context: &Context,
-        schedule: &Schedule,
-        direction: &Direction<T>,
-        directions: usize,
-    ) -> Self {
-        let forward = Load::forward(direction, false);
-        let load = Load {
-            arithmetic: 2.0 * forward.arithmetic,
-            each_chunk: 2.0 * forward.each_chunk + forward.each_step,
-            each_group: 3.0 * forward.each_group,
-            barriers: forward.barriers + 1.0,
-            exchanged: forward.exchanged * direction.cell.gates() as f64,
-            ..forward
-        };
-        Self::best(schedule, &load, directions, context.threads())
+        Self::best(schedule, &Load::of(direction, is_folded), directions, context.threads())
     }
 
     fn best(schedule: &Schedule, load: &Load, directions: usize, threads: usize) -> Self {

@@ -46,14 +46,25 @@ impl Lowered {
         let taped = tape::join(&step, &drop_gradient_marks(&derivative::differentiate(description, &step)));
 
         let widths = |ports: &[Port]| Vec::from_iter(ports.iter().map(|port| port.width));
-        let (inputs, outputs) = (widths(&description.inputs), widths(&description.outputs));
         let mut end = 0usize;
         let states = description.states.iter().map(|state| {
             let start = end.next_multiple_of(LINE);
             end = start + state.width;
             start..end
         });
-        let forward = Pass { states: states.collect(), inputs, outputs, ..Pass::default() };
+        let parameters = description.parameters.iter().map(|parameter| match parameter.shape[..] {
+            [rows, columns] => [rows, columns],
+            _ => [1, parameter.shape[0]],
+        });
+        let run = Pass {
+            inputs: widths(&description.inputs),
+            given: widths(&description.given),
+            outputs: widths(&description.outputs),
+            states: states.collect(),
+            parameters: parameters.collect(),
+            ..Pass::default()
+        };
+        let forward = Pass { tape: taped.stride, ..run.clone() };
         let backward = Pass {
             inputs: [&forward.inputs[..], &forward.outputs].concat(),
             outputs: forward.inputs.clone(),
@@ -62,7 +73,7 @@ impl Lowered {
 
         let unmarked = |graph: &Graph| resolve_columns(&drop_gradient_marks(graph));
         Self {
-            run: emit::emit(&unmarked(&step), forward.clone(), false),
+            run: emit::emit(&unmarked(&step), run, false),
             record: emit::emit(&unmarked(&taped.step), forward, false),
             derivative: emit::emit(&fuse_sums(&resolve_columns(&taped.derivative)), backward, true),
             tape: taped.stride,

@@ -127,6 +127,15 @@ pub struct Phase {
     pub map: Map,
     /// A thread's columns of the map only read its own columns of the products, so threads need not meet between.
     pub is_joined: bool,
+    /// One of the products starts from another.
+    pub is_chained: bool,
+}
+
+impl Phase {
+    /// Whether threads that share it need not meet within it.
+    pub fn is_one_piece(&self) -> bool {
+        self.is_joined || self.products.is_empty() || self.map.instructions.is_empty()
+    }
 }
 
 /// A sum over tokens, which adds to a gradient.
@@ -174,10 +183,18 @@ pub struct Pass {
     pub reductions: Vec<Reduction>,
     /// The width of each `Input`.
     pub inputs: Vec<usize>,
+    /// The width of each `Given`.
+    pub given: Vec<usize>,
     /// The width of each `Output`.
     pub outputs: Vec<usize>,
     /// Where each state is in `State` and `Next`. Each begins a line.
     pub states: Vec<Range<usize>>,
+    /// The rows and columns of each parameter. A vector is one row.
+    pub parameters: Vec<[usize; 2]>,
+    /// For each parameter, whether its `Outer` reductions cover every element of it exactly once.
+    pub is_tiled: Vec<bool>,
+    /// The numbers from one token's row of the `Tape` to the next, or 0 if the pass does not touch it.
+    pub tape: usize,
     /// The width of `Constants`.
     pub constants: usize,
     /// The width of `Slots`.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::{Body, FastPath, Matrix, Program, ProgramBuilder, Row};
-use crate::{Activation, Cell, Gru, Lstm, Result, Simple};
+use crate::{Activation, Cell, Gru, Lstm, Result, Simple, refuse};
 
 /// All that decides the program of one direction of a built-in layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,6 +60,24 @@ impl Signature {
         std::iter::once(("h", self.width())).chain(c)
     }
 
+    /// Refuses options that its cell does not have. `key` turns a parameter's name into the user's name for it.
+    pub fn check(&self, key: &dyn Fn(&str) -> String) -> Result<()> {
+        for (name, is_given) in [("weight_hr", self.projection.is_some()), ("peepholes", self.peepholes)] {
+            if is_given && !matches!(self.cell, Cell::Lstm(_)) {
+                refuse!(Weights, "{} is given, but only an LSTM has it.", key(name));
+            }
+        }
+        let clip = match self.cell {
+            Cell::Simple(cell) => cell.clip,
+            Cell::Lstm(cell) => cell.clip,
+            Cell::Gru(cell) => cell.clip,
+        };
+        if let Some(clip) = clip.filter(|clip| clip.is_nan() || *clip <= 0.0) {
+            refuse!(Argument, "clip is {clip}, but must be positive.");
+        }
+        Ok(())
+    }
+
     /// Its program, with the inputs `x` and perhaps `aux`, and the output `y`.
     pub fn program(&self) -> Result<Program> {
         thread_local! {
@@ -77,6 +95,7 @@ impl Signature {
     }
 
     fn describe(&self) -> Result<Program> {
+        self.check(&str::to_owned)?;
         let builder = ProgramBuilder::new();
         let step = Step::declare(&builder, self);
         let (next, fast_path) = match self.cell {

@@ -1,7 +1,7 @@
 //! An embedding folded into the first layer's input product.
 
 use ndarray::{Array2, ArrayView, ArrayViewMut, AsArray, Axis, Dimension, Ix2};
-use unpad_kernels::Input;
+use unpad_kernels::{Context, Input};
 use unpad_model::layout::Placement;
 
 use super::batch::scalars;
@@ -27,7 +27,9 @@ impl<T: Real> Rnn<T> {
             refuse!(Shape, "the table has shape {:?}, but the layer reads rows of {inputs}.", table.shape());
         }
         let first_layer = self.directions[..self.stack().directions()].iter();
-        let folded = first_layer.map(|direction| direction.fold(table.view())).collect::<Result<_, _>>()?;
+        let folded = first_layer
+            .map(|direction| Context::with_current(|context| direction.fold(context, table.view())))
+            .collect::<Result<_, _>>()?;
         Ok(EmbeddedRnn { rnn: self.clone(), folded })
     }
 }

@@ -1,42 +1,32 @@
 //! The loop over a stack's layers.
 
 use ndarray::{ArrayViewMut, Axis, Dimension};
-use unpad_kernels::{Context, Direction, Forward, Input, Placed, PlacedMut};
+use unpad_kernels::{Context, Direction, Input, Mode, Part, Placed, PlacedMut, Tape};
 use unpad_model::layout::Placement;
 
-use super::staging::{Source, Staged, Target};
+use super::staging::{Source, Staged, Target, packed_rows, packed_rows_mut, row_stride};
 use super::state::StateMut;
-use crate::{Batch, Element, Layout, Real, Result, Stack, Weights};
-
-fn direction<'w, T: Real>(weights: &'w Weights<T>) -> Result<Direction<'w, T>> {
-    Ok(Direction::borrowed(unpad_kernels::Source {
-        cell: weights.cell,
-        reverse: weights.reverse,
-        weight_ih: weights.weight_ih.view(),
-        weight_aux: None,
-        weight_hh: weights.weight_hh.view(),
-        weight_hr: weights.weight_hr.as_ref().map(|array| array.view()),
-        bias_ih: weights.bias_ih.as_ref().map(|array| array.view()),
-        bias_hh: weights.bias_hh.as_ref().map(|array| array.view()),
-        peepholes: weights.peepholes.as_ref().map(|array| array.view()),
-    })?)
-}
+use crate::{Batch, Element, Layout, Real, Result, Stack};
 
 impl<T: Real> Stack<'_, T> {
     /// `[layers * directions]`, borrowing the matrices.
-    pub(super) fn borrowed(&self) -> Result<Vec<Direction<'_, T>>> {
+    pub(super) fn borrowed(&self, mode: Mode) -> Result<Vec<Direction<'_, T>>> {
         super::simd_level()?;
-        self.weights().iter().map(direction).collect()
+        let direction = |index| {
+            let parameters = self.layers.parameters(index).map(|(_, array)| array.to_slice().expect("row-major"));
+            let (program, reverse) = (self.layers.program(index)?, self.layers.is_reverse(index));
+            let parameters = Vec::from_iter(parameters);
+            Ok(Context::with_current(|context| Direction::borrowed(context, program, mode, reverse, &parameters))?)
+        };
+        (0..self.layers.count()).map(direction).collect()
     }
 }
 
-/// What a forward pass leaves for a backward pass.
-#[derive(Debug)]
-pub(super) struct Recording<T> {
-    /// `[layers * directions]`
-    pub tapes: Vec<unpad_kernels::Tape<T>>,
-    /// `[layers - 1]`: the input of each layer but the first.
-    pub inputs: Vec<Staged<T>>,
+/// The numbers that a token takes in each section of a layer's tape: one section for each direction, and then one
+/// for the layer's output, unless it is the last. A stack's tape is these sections, layer after layer.
+pub(super) fn tape_sections<T>(layer: &[Direction<T>], width: usize, is_last: bool) -> [usize; 3] {
+    let own = |side: usize| layer.get(side).map_or(0, |direction| direction.pass().tape);
+    [own(0), own(1), if is_last { 0 } else { row_stride::<T>(layer.len() * width) }]
 }
 
 /// One forward pass of a stack.
@@ -45,25 +35,26 @@ pub(super) struct Run<'a, T> {
     pub directions: &'a [Direction<'a, T>],
     pub per_layer: usize,
     pub state: StateMut<'a, T>,
-    pub recording: Option<&'a mut Recording<T>>,
+    /// If the directions record.
+    pub tape: Option<&'a mut [T]>,
 }
 
 /// Runs a layer's one or two directions.
 pub(super) fn run_layer<'a, T: Real>(
     layout: &Layout,
     resets: Option<Placed<bool>>,
-    mut passes: impl Iterator<Item = Forward<'a, T>>,
+    mut parts: impl Iterator<Item = Part<'a, T>>,
 ) -> Result<()> {
-    let first = passes.next().expect("a layer has a direction");
-    Ok(Context::with_current(|context| match passes.next() {
-        Some(second) => unpad_kernels::forward(context, layout.schedule(), &mut [first, second], resets),
-        None => unpad_kernels::forward(context, layout.schedule(), &mut [first], resets),
+    let first = parts.next().expect("a layer has a direction");
+    Ok(Context::with_current(|context| match parts.next() {
+        Some(second) => unpad_kernels::sweep(context, layout.schedule(), &mut [first, second], resets),
+        None => unpad_kernels::sweep(context, layout.schedule(), &mut [first], resets),
     })?)
 }
 
 /// The columns of a layer's output that belong to its first direction, of `width`, and to the second.
-pub(super) fn halves<T>(PlacedMut(rows, place): PlacedMut<T>, width: usize) -> [PlacedMut<T>; 2] {
-    <[_; 2]>::from(rows.split_at(Axis(2), width)).map(|half| PlacedMut(half, place))
+pub(super) fn halves<T>(PlacedMut(rows, place): PlacedMut<T>, width: usize) -> [Option<PlacedMut<T>>; 2] {
+    <[_; 2]>::from(rows.split_at(Axis(2), width)).map(|half| Some(PlacedMut(half, place)))
 }
 
 impl<T: Real> Run<'_, T> {
@@ -76,6 +67,11 @@ impl<T: Real> Run<'_, T> {
         self.fill(batch.layout, [Input::Rows(input.placed()); 2], batch.resets()?, output)
     }
 
+    /// The width of one direction's output.
+    fn width(&self) -> usize {
+        self.directions[0].pass().outputs[0]
+    }
+
     /// `inputs` is what each direction of the first layer reads.
     pub fn fill<E: Element<Compute = T>, D: Dimension>(
         self,
@@ -84,8 +80,7 @@ impl<T: Real> Run<'_, T> {
         resets: Option<Placed<bool>>,
         mut output: ArrayViewMut<E, D>,
     ) -> Result<()> {
-        let mut target =
-            Target::new("the output", output.view_mut(), layout, self.per_layer * self.directions[0].width())?;
+        let mut target = Target::new("the output", output.view_mut(), layout, self.per_layer * self.width())?;
         self.layers(layout, inputs, resets, target.placed_mut())?;
         target.finish();
         Ok(())
@@ -98,37 +93,42 @@ impl<T: Real> Run<'_, T> {
         resets: Option<Placed<bool>>,
         mut output: PlacedMut<T>,
     ) -> Result<()> {
-        let (per_layer, width) = (self.per_layer, self.directions[0].width());
-        let mut below: Option<Staged<T>> = None;
+        let (per_layer, width, tokens) = (self.per_layer, self.width(), layout.tokens());
+        // The output of the layer below is in scratch, or else on the tape.
+        let mut staged_below: Option<Staged<T>> = None;
+        let mut taped_below: Option<&[T]> = None;
         for (layer, directions) in self.directions.chunks(per_layer).enumerate() {
-            let first = layer * per_layer;
-            let is_last = first + per_layer == self.directions.len();
-            let mut above = (!is_last).then(|| Staged::new(layout, per_layer * width)).transpose()?;
-            if let Some(recording) = &mut self.recording {
-                for direction in directions {
-                    recording.tapes.push(unpad_kernels::Tape::new(direction, layout.schedule())?);
-                }
-            }
+            let is_last = (layer + 1) * per_layer == self.directions.len();
+            let sections = tape_sections(directions, width, is_last);
+            let [first_tape, second_tape, mut taped] =
+                sections.map(|numbers| self.tape.as_mut().and_then(|tape| tape.split_off_mut(..tokens * numbers)));
+            let mut staged =
+                (!is_last && taped.is_none()).then(|| Staged::new(layout, per_layer * width)).transpose()?;
 
-            let inputs = below.as_ref().map_or(inputs, |below| [Input::Rows(below.placed()); 2]);
-            let rows = above.as_mut().map_or(PlacedMut(output.0.view_mut(), output.1), Staged::placed_mut);
-            let mut tapes = self.recording.iter_mut().flat_map(|recording| &mut recording.tapes[first..]);
-            let parts = directions.iter().zip(inputs).zip(halves(rows, width)).zip(self.state.directions(first));
-            let passes = parts.map(|(((direction, input), output), (h, c))| Forward {
+            let below = taped_below.map(|values| packed_rows(values, tokens, per_layer * width));
+            let below = below.or(staged_below.as_ref().map(Staged::placed));
+            let inputs = below.map_or(inputs, |rows| [Input::Rows(rows); 2]);
+            let rows = match (&mut staged, &mut taped) {
+                (Some(staged), _) => staged.placed_mut(),
+                (_, Some(taped)) if !is_last => packed_rows_mut(taped, tokens, per_layer * width),
+                _ => PlacedMut(output.0.view_mut(), output.1),
+            };
+            let mut outputs = halves(rows, width);
+            let mut states = self.state.of_layer(layer * per_layer);
+            let arrays = inputs.chunks(1).zip(outputs.chunks_mut(1)).zip(&mut states).zip([first_tape, second_tape]);
+            let parts = directions.iter().zip(arrays).map(|(direction, (((inputs, outputs), states), tape))| Part {
                 direction,
-                input,
-                aux: None,
-                output,
-                h,
-                c,
-                tape: tapes.next(),
+                inputs,
+                given: &[],
+                outputs,
+                states: states.as_slice(),
+                tape: tape.map_or(Tape::None, Tape::Blank),
+                gradients: None,
             });
-            run_layer(layout, resets, passes)?;
+            run_layer(layout, resets, parts)?;
 
-            let finished = std::mem::replace(&mut below, above);
-            if let Some(recording) = &mut self.recording {
-                recording.inputs.extend(finished);
-            }
+            staged_below = staged;
+            taped_below = taped.map(|values| &*values);
         }
         Ok(())
     }

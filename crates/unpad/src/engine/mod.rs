@@ -1,22 +1,29 @@
 //! From a caller's arrays to the kernels' time loop: checks, conversions, and the loop over layers.
 
+mod backward;
 mod batch;
 mod embedded;
 mod layers;
+mod plan;
 mod rnn;
+mod scan;
 mod sequence_rnn;
 mod staging;
 mod state;
 mod streams;
+mod tape;
 mod train;
 
+pub use backward::Gradients;
 pub use batch::Batch;
 pub use embedded::EmbeddedRnn;
+pub use plan::Plan;
 pub use rnn::{Output, Rnn};
+pub use scan::{Scan, ScanGradients, ScanInputs};
 pub use sequence_rnn::{SequenceRnn, SequenceRnnOutput, SequenceRnnWeights};
 pub use state::State;
 pub use streams::{StreamId, Streams};
-pub use train::{Gradients, Tape};
+pub use tape::{Tape, TapeView};
 
 use crate::{Error, ErrorKind, Result};
 

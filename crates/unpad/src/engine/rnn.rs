@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use half::f16;
 use ndarray::{Array, ArrayViewMut, CowArray, Dimension, IxDyn};
-use unpad_kernels::{Context, Direction, MAX_INTEGER_DEPTH};
+use unpad_kernels::{Context, Direction, MAX_INTEGER_DEPTH, Mode};
 use unpad_model::layout::Placement;
 
 use super::layers::Run;
@@ -58,23 +58,23 @@ impl<T: Real> Rnn<T> {
             refuse!(Unsupported, "weights kept as {} compute in f32, not in f64. Pass f32 input.", precision.name());
         }
         if precision == Precision::F16 {
-            let matrices =
-                stack.weights().iter().flat_map(|w| [&w.weight_ih, &w.weight_hh].into_iter().chain(&w.weight_hr));
+            let arrays = (0..stack.layers.count()).flat_map(|index| stack.layers.parameters(index));
+            let matrices = arrays.map(|(_, array)| array).filter(|array| array.ndim() == 2);
             let largest = matrices.fold(0.0, |most, matrix| matrix.fold(most, |most, w| w.into_f64().abs().max(most)));
             if largest > f16::MAX.to_f64() {
                 refuse!(Unsupported, "a weight of {largest} is beyond the range of f16. Use bf16.");
             }
         }
-        let widest = stack.input_size().max(stack.output_size()).max(stack.hidden_size());
+        let borrowed = stack.borrowed(Mode::Run)?;
+        let widest = borrowed.iter().map(Direction::depth).max().unwrap_or(0);
         if precision == Precision::Int8 && widest > MAX_INTEGER_DEPTH {
             refuse!(Unsupported, "a row of {widest} is too wide for 8-bit weights, which take {MAX_INTEGER_DEPTH}.");
         }
-        let directions = stack.borrowed()?.into_iter().zip(stack.weights()).map(|(direction, weights)| {
-            let grid = |matrix: usize| {
-                let grid = &crate::weights::grids(weights)?[matrix];
-                grid.scale.as_slice().zip(grid.zero_point.as_slice())
-            };
-            direction.packed(precision, [grid(0), grid(1)])
+        let directions = borrowed.into_iter().enumerate().map(|(index, direction)| {
+            // They belong to the first two parameters.
+            let grids = stack.weights().get(index).and_then(crate::weights::grids).into_iter().flatten();
+            let grids = grids.map_while(|grid| grid.scale.as_slice().zip(grid.zero_point.as_slice()));
+            direction.packed(precision, &Vec::from_iter(grids))
         });
         let directions = directions.collect::<Result<_, _>>()?;
         Ok(Self { stack, directions, precision, batch_first })
@@ -134,7 +134,9 @@ impl<T: Real> Rnn<T> {
     pub fn plan(&self, layout: &Layout) -> Vec<Plan> {
         let layers = self.directions.chunks(self.stack.directions());
         Context::with_current(|context| {
-            layers.map(|layer| Plan::forward(context, layout.schedule(), &layer[0], layer.len(), false)).collect()
+            let plan =
+                |layer: &[_]| unpad_kernels::Plan::new(context, layout.schedule(), &layer[0], layer.len(), false);
+            layers.map(|layer| Plan::of(&plan(layer))).collect()
         })
     }
 
@@ -165,14 +167,14 @@ impl<T: Real> Rnn<T> {
     }
 
     pub(super) fn pass<'a>(&'a self, state: StateMut<'a, T>) -> Run<'a, T> {
-        Run { directions: &self.directions, per_layer: self.stack.directions(), state, recording: None }
+        Run { directions: &self.directions, per_layer: self.stack.directions(), state, tape: None }
     }
 }
 
 impl<T: Real> fmt::Debug for Rnn<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Rnn")
-            .field("cell", &self.stack.weights()[0].cell)
+            .field("cell", &self.stack.weights().first().map(|weights| weights.cell))
             .field("input_size", &self.stack.input_size())
             .field("hidden_size", &self.stack.hidden_size())
             .field("layers", &self.stack.layers())

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use ndarray::{Array, Array2, ArrayView, ArrayView1, ArrayView2, ArrayViewMut, Dimension};
-use unpad_kernels::{Direction, Forward, Input};
+use unpad_kernels::{Context, Direction, Input, Mode, Part, Tape};
 use unpad_model::layout::Placement;
+use unpad_model::program::Signature;
 
 use super::layers::{halves, run_layer};
 use super::staging::{Source, Target};
@@ -54,6 +55,10 @@ pub struct SequenceRnn<T: 'static = f32> {
 
 const SIDES: [&str; 2] = ["fw", "bw"];
 
+fn units<T>(direction: &Direction<T>) -> usize {
+    direction.pass().outputs[0]
+}
+
 impl<E: Element> SequenceRnnWeights<'_, E> {
     fn packed(
         &self,
@@ -66,25 +71,26 @@ impl<E: Element> SequenceRnnWeights<'_, E> {
         if units == 0 {
             refuse!(Weights, "{name}_weights has no rows, but a direction needs at least one unit.");
         }
-        check_shape(Some(self.weights.shape()), &[units, inputs], || format!("{name}_weights"))?;
-        check_shape(Some(self.recurrent_weights.shape()), &[units, units], || format!("{name}_recurrent_weights"))?;
-        check_shape(Some(self.bias.shape()), &[units], || format!("{name}_bias"))?;
-        check_shape(self.aux_weights.as_ref().map(|aux| aux.shape()), &[units, aux], || format!("{name}_aux_weights"))?;
-        let (weights, recurrent) = (mapped(self.weights, E::widen)?, mapped(self.recurrent_weights, E::widen)?);
-        let (bias, aux) =
-            (mapped(self.bias, E::widen)?, self.aux_weights.map(|aux| mapped(aux, E::widen)).transpose()?);
-        let source = unpad_kernels::Source {
-            cell: Cell::simple(activation),
-            reverse: side == 1,
-            weight_ih: weights.view(),
-            weight_aux: aux.as_ref().map(|aux| aux.view()),
-            weight_hh: recurrent.view(),
-            weight_hr: None,
-            bias_ih: Some(bias.view()),
-            bias_hh: None,
-            peepholes: None,
-        };
-        Ok(Direction::borrowed(source)?.packed(Precision::Full, [None; 2])?)
+        let aux_inputs = self.aux_weights.map(|_| aux);
+        let signature =
+            Signature { aux_inputs, biases: [true, false], ..Signature::new(Cell::simple(activation), inputs, units) };
+        let arrays = [
+            Some(("weights", self.weights.into_dyn())),
+            Some(("recurrent_weights", self.recurrent_weights.into_dyn())),
+            Some(("bias", self.bias.into_dyn())),
+            self.aux_weights.map(|array| ("aux_weights", array.into_dyn())),
+        ];
+        let mut widened = Vec::new();
+        for ((field, array), (_, rows, columns)) in arrays.into_iter().flatten().zip(signature.parameters()) {
+            let expected = Vec::from_iter([rows].into_iter().chain(columns));
+            check_shape(Some(array.shape()), &expected, || format!("{name}_{field}"))?;
+            widened.push(mapped(array, E::widen)?);
+        }
+        let (program, reverse) = (signature.program()?, side == 1);
+        let parameters = Vec::from_iter(widened.iter().map(|array| array.as_slice().expect("row-major")));
+        let direction =
+            Context::with_current(|context| Direction::borrowed(context, program, Mode::Run, reverse, &parameters))?;
+        Ok(direction.packed(Precision::Full, &[])?)
     }
 }
 
@@ -126,8 +132,8 @@ impl<T: Real> SequenceRnn<T> {
 
     /// The widths of the one or two outputs.
     pub fn output_sizes(&self, merge_outputs: bool) -> Vec<usize> {
-        let units = self.directions.iter().map(Direction::width);
-        if merge_outputs { vec![units.sum()] } else { units.collect() }
+        let widths = self.directions.iter().map(units);
+        if merge_outputs { vec![widths.sum()] } else { widths.collect() }
     }
 
     /// Runs `input`, and `aux_input` in the same `layout`, from the forward and backward `states`:
@@ -184,22 +190,27 @@ impl<T: Real> SequenceRnn<T> {
             .map(|(output, width)| Target::new("an output", output.view_mut(), layout, width));
         let mut targets = targets.collect::<Result<Vec<_>>>()?;
 
-        let rows = match &mut targets[..] {
-            [fw, bw] => [fw.placed_mut(), bw.placed_mut()],
-            merged => halves(merged[0].placed_mut(), self.directions[0].width()),
+        let mut rows = match &mut targets[..] {
+            [fw, bw] => [Some(fw.placed_mut()), Some(bw.placed_mut())],
+            merged => halves(merged[0].placed_mut(), units(&self.directions[0])),
         };
-        let (input, aux) = (input.placed(), aux.as_ref().map(Source::placed));
-        let (inputs, aux) =
-            if self.parallel_linking { ([input, aux.unwrap_or(input)], None) } else { ([input; 2], aux) };
-        let parts = self.directions.iter().zip(inputs).zip(rows).zip(&mut states);
-        let passes = parts.map(|(((direction, input), output), h)| Forward {
+        // Without an aux input, the second is never read.
+        let both = [&input, aux.as_ref().unwrap_or(&input)].map(|source| Input::Rows(source.placed()));
+        let inputs = match aux {
+            Some(_) if self.parallel_linking => [&both[..1], &both[1..]],
+            Some(_) => [&both[..]; 2],
+            None => [&both[..1]; 2],
+        };
+        let mut views = Vec::from_iter(states.iter_mut().map(|state| state.view_mut()));
+        let arrays = inputs.into_iter().zip(rows.chunks_mut(1)).zip(views.chunks_mut(1));
+        let passes = self.directions.iter().zip(arrays).map(|(direction, ((inputs, outputs), states))| Part {
             direction,
-            input: Input::Rows(input),
-            aux,
-            output,
-            h: h.view_mut(),
-            c: None,
-            tape: None,
+            inputs,
+            given: &[],
+            outputs,
+            states,
+            tape: Tape::None,
+            gradients: None,
         });
         run_layer(layout, None, passes)?;
         targets.into_iter().for_each(Target::finish);
@@ -217,7 +228,7 @@ impl<T: Real> SequenceRnn<T> {
             refuse!(Argument, "bw_hidden_state is given, but there is no backward direction.");
         }
         let state = |((direction, given), name): ((&Direction<T>, Option<ArrayView2<E>>), &str)| {
-            let expected = [batch, direction.width()];
+            let expected = [batch, units(direction)];
             let Some(given) = given else { return filled(expected, T::zero()) };
             if given.shape() != expected {
                 refuse!(

@@ -4,12 +4,36 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use ndarray::{
-    ArrayView, ArrayView2, ArrayView3, ArrayViewMut, ArrayViewMut2, ArrayViewMut3, Axis, Dimension, ShapeBuilder,
+    ArrayView, ArrayView2, ArrayView3, ArrayViewD, ArrayViewMut, ArrayViewMut2, ArrayViewMut3, Axis, Dimension,
+    ShapeBuilder,
 };
-use unpad_kernels::{Buffer, Placed, PlacedMut, team, zip_rows};
+use unpad_kernels::{Buffer, Placed, PlacedMut, as_type, team, zip_rows};
+use unpad_model::element::{narrow_slice, widen_slice};
 use unpad_model::layout::{Place, Placement, Schedule};
 
 use crate::{Element, Form, Layout, Result};
+
+/// The numbers from one of our own rows to the next: an odd number of cache lines, which spreads the rows over all
+/// cache sets. Rows that are shorter than a line are dense.
+pub(super) fn row_stride<T>(width: usize) -> usize {
+    let line = 64 / size_of::<T>();
+    if width < line { width } else { (width.div_ceil(line) | 1) * line }
+}
+
+fn packed_shape<T>(tokens: usize, width: usize) -> ndarray::StrideShape<ndarray::Ix3> {
+    let (shape, stride) = ((tokens, 1, width), row_stride::<T>(width));
+    if tokens == 0 || width == 0 { shape.into() } else { shape.strides((stride, stride, 1)) }
+}
+
+/// `values` as `[tokens, width]`, packed, with our own stride.
+pub(super) fn packed_rows<T>(values: &[T], tokens: usize, width: usize) -> Placed<'_, T> {
+    Placed(ArrayView::from_shape(packed_shape::<T>(tokens, width), values).expect("sized for it"), Place::Packed)
+}
+
+/// The same, to write.
+pub(super) fn packed_rows_mut<T>(values: &mut [T], tokens: usize, width: usize) -> PlacedMut<'_, T> {
+    PlacedMut(ArrayViewMut::from_shape(packed_shape::<T>(tokens, width), values).expect("sized for it"), Place::Packed)
+}
 
 /// `[tokens, width]`, packed, in scratch memory.
 #[derive(Debug)]
@@ -17,28 +41,20 @@ pub(super) struct Staged<T> {
     values: Buffer<T>,
     tokens: usize,
     width: usize,
-    /// An odd number of cache lines, which spreads the rows over all cache sets; or 1.
-    stride: usize,
 }
 
 impl<T: Pod> Staged<T> {
     pub fn new(layout: &Layout, width: usize) -> Result<Self> {
-        let (tokens, line) = (layout.tokens(), 64 / size_of::<T>());
-        let stride = if width == 1 { 1 } else { (width.div_ceil(line) | 1) * line };
-        Ok(Self { values: Buffer::scratch(tokens.saturating_mul(stride))?, tokens, width, stride })
-    }
-
-    fn shape(&self) -> ndarray::StrideShape<ndarray::Ix3> {
-        let shape = (self.tokens, 1, self.width);
-        if self.tokens == 0 || self.width == 0 { shape.into() } else { shape.strides((self.stride, self.stride, 1)) }
+        let tokens = layout.tokens();
+        Ok(Self { values: Buffer::scratch(tokens.saturating_mul(row_stride::<T>(width)))?, tokens, width })
     }
 
     pub fn placed(&self) -> Placed<'_, T> {
-        Placed(ArrayView::from_shape(self.shape(), &self.values).expect("sized for it"), Place::Packed)
+        packed_rows(&self.values, self.tokens, self.width)
     }
 
     pub fn placed_mut(&mut self) -> PlacedMut<'_, T> {
-        PlacedMut(ArrayViewMut::from_shape(self.shape(), &mut self.values).expect("sized for it"), Place::Packed)
+        packed_rows_mut(&mut self.values, self.tokens, self.width)
     }
 }
 
@@ -47,7 +63,7 @@ fn has_contiguous_rows<A>(view: &ArrayView3<A>) -> bool {
 }
 
 /// Applies `convert` to the two arrays' rows of every token, in pieces if they are strided.
-pub(super) fn convert_rows<A: Send, B: Sync>(
+pub(super) fn convert_rows<A: Send + Sync, B: Sync>(
     schedule: &Schedule,
     mut to: PlacedMut<A>,
     from: Placed<B>,
@@ -80,12 +96,29 @@ impl<'a, T: Pod + Send + Sync> Source<'a, T> {
         E: Element<Compute = T>,
         D: Dimension,
     {
-        let rows = layout.rows(name, array, width)?;
-        if let Some(rows) = E::as_compute(rows).filter(has_contiguous_rows) {
-            return Ok(Self::InPlace(Placed(rows, layout.place())));
+        Self::of(Placed(layout.rows(name, array, width)?, layout.place()), layout)
+    }
+
+    /// As `new`, but beside a padded layout the array may also be `[tokens, width]`, packed.
+    pub fn new_or_packed<E>(name: &str, array: ArrayViewD<'a, E>, layout: &Layout, width: usize) -> Result<Self>
+    where
+        E: Element<Compute = T>,
+    {
+        if layout.place() != Place::Padded || array.shape() != [layout.tokens(), width] {
+            return Self::new(name, array, layout, width);
         }
-        let mut staged = Staged::new(layout, width)?;
-        convert_rows(layout.schedule(), staged.placed_mut(), Placed(rows, layout.place()), E::widen_slice);
+        Self::of(
+            Placed(array.insert_axis(Axis(1)).into_dimensionality().expect("checked above"), Place::Packed),
+            layout,
+        )
+    }
+
+    fn of<E: Element<Compute = T>>(Placed(rows, place): Placed<'a, E>, layout: &Layout) -> Result<Self> {
+        if let Some(rows) = as_type::<_, T, _>(rows).filter(has_contiguous_rows) {
+            return Ok(Self::InPlace(Placed(rows, place)));
+        }
+        let mut staged = Staged::new(layout, rows.dim().2)?;
+        convert_rows(layout.schedule(), staged.placed_mut(), Placed(rows, place), widen_slice);
         Ok(Self::Copied(staged))
     }
 
@@ -113,14 +146,17 @@ impl<'a, E: Element> Target<'a, E> {
         width: usize,
     ) -> Result<Self> {
         let rows = layout.rows(name, array, width)?;
-        let in_place = E::as_compute(rows.view()).is_some_and(|rows| has_contiguous_rows(&rows));
+        let in_place = as_type::<_, E::Compute, _>(rows.view()).is_some_and(|rows| has_contiguous_rows(&rows));
         Ok(Self { rows, layout, staged: (!in_place).then(|| Staged::new(layout, width)).transpose()? })
     }
 
     pub fn placed_mut(&mut self) -> PlacedMut<'_, E::Compute> {
         match &mut self.staged {
             Some(staged) => staged.placed_mut(),
-            None => PlacedMut(E::as_compute_mut(self.rows.view_mut()).expect("checked in new"), self.layout.place()),
+            None => PlacedMut(
+                as_type::<_, E::Compute, _>(self.rows.view_mut()).expect("checked in new"),
+                self.layout.place(),
+            ),
         }
     }
 
@@ -129,7 +165,7 @@ impl<'a, E: Element> Target<'a, E> {
         let layout = self.layout;
         if let Some(staged) = &self.staged {
             let rows = PlacedMut(self.rows.view_mut(), layout.place());
-            convert_rows(layout.schedule(), rows, staged.placed(), E::narrow_slice);
+            convert_rows(layout.schedule(), rows, staged.placed(), narrow_slice);
         }
         if layout.place() == Place::Padded {
             zero_padding(self.rows, layout);

@@ -1,6 +1,6 @@
 //! What a stack carries from one step to the next.
 
-use ndarray::{Array3, ArrayViewMut2, ArrayViewMut3, Ix3};
+use ndarray::{Array3, ArrayViewMut2, ArrayViewMut3, Ix2, Ix3};
 use unpad_kernels::ViewMut;
 
 use crate::error::refuse;
@@ -25,7 +25,7 @@ pub(super) struct StateMut<'a, T> {
 }
 
 fn shapes<T: Real>(stack: &Stack<T>, batch: usize, batch_first: bool) -> ([usize; 3], Option<[usize; 3]>) {
-    let count = stack.weights().len();
+    let count = stack.layers.count();
     let shape = |width| if batch_first { [batch, count, width] } else { [count, batch, width] };
     (shape(stack.state_size()), stack.layers.is_lstm().then(|| shape(stack.hidden_size())))
 }
@@ -99,13 +99,28 @@ impl<T: Real> State<T> {
     }
 }
 
+/// One direction's state: `h`, and `c` if there is one. Each is `[batch, width]`.
+pub(super) struct DirectionState<'a, T> {
+    arrays: [ViewMut<'a, T, Ix2>; 2],
+    count: usize,
+}
+
+impl<'a, T> DirectionState<'a, T> {
+    pub fn as_slice(&mut self) -> &mut [ViewMut<'a, T, Ix2>] {
+        &mut self.arrays[..self.count]
+    }
+}
+
 impl<T> StateMut<'_, T> {
-    /// `(h, c)`, `[batch, width]`, of each direction from the `first` on.
-    pub fn directions(
-        &mut self,
-        first: usize,
-    ) -> impl Iterator<Item = (ArrayViewMut2<'_, T>, Option<ArrayViewMut2<'_, T>>)> {
-        let mut cells = self.c.as_mut().map(|c| c.outer_iter_mut().skip(first));
-        self.h.outer_iter_mut().skip(first).map(move |h| (h, cells.as_mut().and_then(Iterator::next)))
+    /// The states of the two directions from the `first` on. Those that the stack does not have are empty.
+    pub fn of_layer(&mut self, first: usize) -> [DirectionState<'_, T>; 2] {
+        let count = 1 + usize::from(self.c.is_some());
+        let mut parts =
+            [Some(&mut self.h), self.c.as_mut()].map(|part| part.map(|all| all.outer_iter_mut().skip(first)));
+        let empty = || ArrayViewMut2::from_shape((0, 0), &mut []).expect("no elements");
+        std::array::from_fn(|_| {
+            let arrays = parts.each_mut().map(|part| part.as_mut().and_then(Iterator::next).unwrap_or_else(empty));
+            DirectionState { arrays, count }
+        })
     }
 }
