@@ -117,16 +117,21 @@ def open_list(sequences: Any, empty: Array) -> Batch:
     return Batch(values, Layout.ragged(len(values), offsets), lambda values: list(Ragged(values, offsets)))
 
 
-def real_steps(mask: Any, shape: Sequence[int], lengths: Any) -> NDArray[np.bool_]:
-    """The argument `mask` of a call on an input whose axes of time and batch are `shape`."""
+def check_mask(shape: Sequence[int], expected: Sequence[int], lengths: object) -> None:
+    """`shape` is the mask's, and `expected` the input's axes of time and batch."""
     if lengths is not None:
         raise ValueError("both mask and lengths are given, but each says which steps are real. Pass one of them.")
-    mask = as_array("mask", mask)
-    if mask.shape != tuple(shape):
-        way_out = " Transpose it." if mask.shape[::-1] == tuple(shape) else ""
+    if list(shape) != list(expected):
+        way_out = " Transpose it." if list(shape)[::-1] == list(expected) else ""
         raise ValueError(
-            f"mask has shape {list(mask.shape)}, but must be {list(shape)}: the input's, without its features.{way_out}"
+            f"mask has shape {list(shape)}, but must be {list(expected)}: the input's, without its features.{way_out}"
         )
+
+
+def real_steps(mask: Any, shape: Sequence[int], lengths: object) -> NDArray[np.bool_]:
+    """The argument `mask` of a call on an input whose axes of time and batch are `shape`."""
+    mask = as_array("mask", mask)
+    check_mask(mask.shape, shape, lengths)
     # An attention mask that is added to scores has 0 where a step is real, and would be read inside out.
     if mask.dtype.kind in "if" and not (mask >= 0).all():
         raise ValueError(f"mask holds {mask.min()}, but must be true or 1 where a step is real, and 0 elsewhere.")

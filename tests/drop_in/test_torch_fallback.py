@@ -74,13 +74,20 @@ def test_transforms_of_plain_calls_are_pytorchs():
         assert_close(torch.func.grad(call)(x), torch.autograd.grad(call(x), x)[0])
 
 
+def test_a_transform_takes_a_packed_batch_with_an_empty_sequence():
+    layer, packed = unpad.torch.GRU(3, 4), unpad.torch.pack_padded_sequence(torch.randn(5, 4, 3), [2, 2, 1, 0])
+
+    def call(data):
+        return layer(packed._replace(data=data))[1].sum()
+
+    assert_close(torch.func.grad(call)(packed.data), torch.autograd.functional.jacobian(call, packed.data))
+
+
 def test_what_pytorch_cannot_serve_is_named():
     layer, x = unpad.torch.GRU(3, 4), torch.randn(5, 4, 3)
-    packed = unpad.torch.pack_padded_sequence(x, [2, 2, 1, 0])
-    with pytest.raises(NotImplementedError, match="length 0"):
-        torch.func.grad(lambda data: layer(packed._replace(data=data))[1].sum())(packed.data)
+    torch.onnx.export(layer, (x,), io.BytesIO(), dynamo=False)
     with pytest.raises(NotImplementedError, match="reset"):
-        torch.export.export(layer, (x,), {"reset": RESET})
+        torch.onnx.export(layer, (x,), io.BytesIO(), kwargs={"reset": RESET}, dynamo=False)
     with pytest.raises(RuntimeError, match="greater than 0"):
         torch.onnx.export(ByLengths(layer), (x, torch.tensor([2, 2, 1, 0])), io.BytesIO(), dynamo=False)
 

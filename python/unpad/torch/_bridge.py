@@ -26,6 +26,10 @@ class ArgumentError(RuntimeError, ValueError):
     """PyTorch's callers expect the one, and unpad's the other."""
 
 
+class AxesError(ArgumentError, IndexError):
+    """An argument has too few or too many axes, which PyTorch finds out by indexing one."""
+
+
 def uncompiled(function: F) -> F:
     """Keeps `torch.compile` out of `function`."""
     return _private.disable_dynamo(function)
@@ -55,6 +59,13 @@ def is_traced() -> bool:
     return _private.is_jit_tracing() or torch.compiler.is_exporting() or _private.has_tracing_mode()
 
 
+@_private.assume_constant
+def is_vmapped() -> bool:
+    """Whether `vmap` is under way, which PyTorch's recurrent kernels and its packing do not all take."""
+    return _private.has_vmap()
+
+
+@_private.assume_constant
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
     return _private.has_transform()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from . import _dispatch
-from ._bridge import PUBLIC_MODULE, as_in_pytorch, obstacle, uncompiled
+from ._bridge import PUBLIC_MODULE, as_in_pytorch, is_vmapped, obstacle, uncompiled
 from ._call import close_cell, open_cell
-from ._fallback import as_leaf
+from ._fallback import as_leaf, step_cell
 from ._frozen import Freezable
 from ._steps import Structure
 
@@ -16,16 +16,27 @@ _LSTM, _GRU = Structure("LSTM", 1, 1), Structure("GRU", 1, 1)
 _SIMPLE = {"tanh": Structure("RNN_TANH", 1, 1), "relu": Structure("RNN_RELU", 1, 1)}
 
 
+def _laid_out_as(given: Tensor, h: Tensor) -> Tensor:
+    """PyTorch's GRU cell keeps the order in memory of the state that it is given. A dropout mask follows that."""
+    return h.t().contiguous().t() if 0 < given.stride(0) < given.stride(1) else h
+
+
 @uncompiled
 def _forward(cell: Any, structure: Structure, x: Tensor, hx: object) -> Any:
     reason = obstacle(x)
     if reason is None:
         try:
-            return close_cell(x, _dispatch.run(cell, open_cell(cell, structure, x, hx)))
+            call = open_cell(cell, structure, x, hx)
+            outputs = _dispatch.run(cell, call)
+            if structure is _GRU and hx is not None and not call.state[0].is_contiguous():
+                outputs = [_laid_out_as(call.state[0], outputs[0])]
+            return close_cell(x, outputs)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             # PyTorch has its own words for arguments that do not fit, and broadcasts a few of them.
             reason = str(error)
     _dispatch.report(cell, reason)
+    if is_vmapped():
+        return close_cell(x, step_cell(open_cell(cell, structure, x, hx)))
     return as_leaf(cell, x, hx) if isinstance(x, fx.Proxy) else cell._in_pytorch(x, hx)
 
 

@@ -22,7 +22,7 @@ def run(module: nn.Module, call: Call) -> list[Tensor]:
     reset = None if call.reset is None else mask("reset", plain(call.reset))
     if not call.dropout:
         return _run(Run(call.structure, layout, reset), call.x, call.state, call.weights, module)
-    if call.lengths is None:
+    if call.lengths is None and call.mask is None:
         return _by_layer(Run(call.structure, layout, reset), call.x, call)
 
     # Neither masks nor activations are to be made of the padding.

@@ -77,7 +77,7 @@ def _raw(name: str, tensor: Tensor | None, device: torch.device, dtype: torch.dt
 
 def takes(call: Call) -> bool:
     """Whether `layer` runs this call of a layer."""
-    if not _enabled or call.dropout or call.reset is not None:
+    if not _enabled or call.dropout or call.reset is not None or call.mask is not None:
         return False
     return serves(call.x, *call.state, *call.weights) and call.x.dtype in _LAYER_TYPES
 

@@ -26,7 +26,7 @@ def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
     if not call.is_cell and _cuda.takes(call):
         outputs = _cuda.layer(call)
     elif not call.x.is_cpu:
-        reason = "the GPU's kernels take no gradient, dropout, reset or float64"
+        reason = "the GPU's kernels take no gradient, dropout, reset, mask or float64"
     else:
         try:
             outputs = _cpu.run(module, call)

@@ -1,5 +1,7 @@
 """`LSTM`, `GRU` and `RNN`."""
 
+from functools import partial
+from inspect import signature
 from typing import Any, ClassVar, cast
 
 import torch
@@ -11,22 +13,22 @@ from ._bridge import PUBLIC_MODULE, is_exporting, obstacle, uncompiled
 from ._call import Counts, State, close_layer, open_layer
 from ._fallback import in_pytorch
 from ._frozen import Freezable
+from ._portable import by_lengths
 from ._script import ScriptsOne, ScriptsPair
 
 
 @uncompiled
 def _forward(
-    layer: Any, input: Tensor | PackedSequence, hx: State | None, lengths: Counts | None, reset: object
+    layer: Any, input: Tensor | PackedSequence, hx: State | None, lengths: Counts | None, reset: object, mask: object
 ) -> Any:
-    is_packed = isinstance(input, PackedSequence)
-    if is_packed and lengths is not None:
-        raise ValueError("lengths is given, but a PackedSequence has its own. It is for padded tensors.")
-    x = input.data if is_packed else input
+    x = input.data if isinstance(input, PackedSequence) else input
     reason = obstacle(x)
     if reason is not None and not _cuda.serves(x):
         _dispatch.report(layer, reason)
-        return in_pytorch(layer, input, hx, lengths, reset)
-    call = open_layer(layer, input, hx, lengths, reset)
+        return in_pytorch(layer, input, hx, lengths, reset, mask)
+    call = open_layer(layer, input, hx, lengths, reset, mask)
+    if call.offsets is not None and call.lengths is not None:
+        return close_layer(layer, input, call, by_lengths(call, partial(_dispatch.run, layer)))
     return close_layer(layer, input, call, _dispatch.run(layer, call))
 
 
@@ -41,16 +43,23 @@ class Layer(Freezable):
         script_own_forward(cls)
 
     @torch.jit.unused
-    def forward(self, input: Any, hx: Any = None, lengths: Any = None, *, reset: Any = None) -> Any:
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None, reset: Any = None, mask: Any = None) -> Any:
         """As PyTorch's, and returns the output and the final state.
 
         With `lengths`, `[batch]`, `input` is a padded tensor, and so is the output, which is zero past each length.
+        `mask`, in its place, has the shape of `input` without its features, and is true where a step is real.
+        `input` may also be a jagged nested tensor, `[batch, time, features]`, and then so is the output.
         `reset` has the shape of `input` without its features, and marks the steps before which the state is zeroed.
         """
         # Dynamo leaves recurrent layers out of its graphs, unless it is told to trace them.
         if torch.compiler.is_dynamo_compiling() and (is_exporting() or _private.dynamo_traces_layers()):
-            return in_pytorch(cast(nn.RNNBase, self), input, hx, lengths, reset)
-        return _forward(self, input, hx, lengths, reset)
+            return in_pytorch(cast(nn.RNNBase, self), input, hx, lengths, reset, mask)
+        return _forward(self, input, hx, lengths, reset, mask)
+
+    # The tracing ONNX exporter passes every parameter's default by position, so the last two only seem keyword-only.
+    vars(forward)["__signature__"] = signature(
+        lambda self, input, hx=None, lengths=None, *, reset=None, mask=None: None
+    )
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[assignment]
@@ -66,18 +75,18 @@ def script_own_forward(cls: type) -> None:
 
 
 class LSTM(Layer, ScriptsPair, nn.LSTM):
-    """`torch.nn.LSTM` on unpad's engine. Its call also takes `lengths` and `reset`."""
+    """`torch.nn.LSTM` on unpad's engine. Its call also takes `lengths`, `mask` and `reset`."""
 
     __module__ = PUBLIC_MODULE
 
 
 class GRU(Layer, ScriptsOne, nn.GRU):
-    """`torch.nn.GRU` on unpad's engine. Its call also takes `lengths` and `reset`."""
+    """`torch.nn.GRU` on unpad's engine. Its call also takes `lengths`, `mask` and `reset`."""
 
     __module__ = PUBLIC_MODULE
 
 
 class RNN(Layer, ScriptsOne, nn.RNN):
-    """`torch.nn.RNN` on unpad's engine. Its call also takes `lengths` and `reset`."""
+    """`torch.nn.RNN` on unpad's engine. Its call also takes `lengths`, `mask` and `reset`."""
 
     __module__ = PUBLIC_MODULE

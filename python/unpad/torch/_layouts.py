@@ -9,17 +9,17 @@ from torch.nn.utils.rnn import PackedSequence
 from .._arrays import optional_vector, vector
 from .._batch import padded_layout
 from .._native import Layout
-from ._bridge import ArgumentError, plain
+from ._bridge import ArgumentError, AxesError, plain
 from ._call import Call
 
 
 def of_call(call: Call) -> Layout:
-    """Of a layer's call."""
-    return padded(call.x, call.lengths, call.batch_first) if call.packed is None else packed(call.packed)
-
-
-class AxesError(ArgumentError, IndexError):
-    """An argument has too few or too many axes, which PyTorch finds out by indexing one."""
+    """Of a layer's call, which has no gaps if it is jagged."""
+    if call.packed is not None:
+        return packed(call.packed)
+    if call.offsets is not None:
+        return Layout.ragged(len(call.x), vector("the offsets", plain(call.offsets)))
+    return padded(call.x, call.lengths, call.batch_first, call.mask)
 
 
 def padded(x: Tensor, lengths: Any, batch_first: bool, mask: Any = None) -> Layout:

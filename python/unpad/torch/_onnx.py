@@ -1,4 +1,4 @@
-"""A call with lengths as ONNX nodes, for the exporter that is built on `torch.export` and cannot follow packing."""
+"""A call as ONNX nodes, for the exporter that is built on `torch.export` and cannot follow packing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def _stacked(mode: str, directions: list[dict[str, Tensor]], *fields: str) -> Te
 
 
 def run_nodes(
-    structure: Structure, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], lengths: Tensor
+    structure: Structure, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """`x` is `[time, batch, features]`, and `state` is `h` and `c`, or empty."""
     mode, layers, directions = structure
@@ -31,12 +31,13 @@ def run_nodes(
         attributes["linear_before_reset"] = 1
     elif mode != "LSTM":
         attributes["activations"] = ["Relu" if mode == "RNN_RELU" else "Tanh"] * directions
+    sequence_lens = None if lengths is None else lengths.int()
     (steps, batch), finals = x.shape[:2], []
     for layer in range(layers):
         span = slice(layer * directions, (layer + 1) * directions)
         own = fields[span]
         bias = _stacked(mode, own, "bias_ih", "bias_hh") if "bias_ih" in own[0] else None
-        inputs = [x, _stacked(mode, own, "weight_ih"), _stacked(mode, own, "weight_hh"), bias, lengths.int()]
+        inputs = [x, _stacked(mode, own, "weight_ih"), _stacked(mode, own, "weight_hh"), bias, sequence_lens]
         y, *final = torch.onnx.ops.symbolic_multi_out(
             f"::{mode.partition('_')[0]}",
             [*inputs, *[part[span] for part in state]],
@@ -46,6 +47,8 @@ def run_nodes(
         )
         x = y.transpose(1, 2).flatten(2)
         finals.append(final)
+    results = [torch.cat(part) for part in zip(*finals, strict=True)]
+    if lengths is None or not state:
+        return x, results
     # ONNX Runtime zeroes the state of a sequence of length 0.
-    is_empty, results = (lengths == 0)[:, None], [torch.cat(part) for part in zip(*finals, strict=True)]
-    return x, [old.where(is_empty, new) for new, old in zip(results, state, strict=True)] if state else results
+    return x, [old.where((lengths == 0)[:, None], new) for new, old in zip(results, state, strict=True)]

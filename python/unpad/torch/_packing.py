@@ -17,7 +17,7 @@ from .._arrays import I64, Array, vector
 from .._elements import moved
 from .._native import Layout
 from . import _cuda, _layouts
-from ._bridge import ArgumentError, is_exporting, is_served, is_traced, plain, uncompiled
+from ._bridge import ArgumentError, AxesError, is_exporting, is_served, is_traced, plain, uncompiled
 from ._moves import permuted, rearranged
 
 
@@ -70,7 +70,7 @@ def _whole(lengths: Any) -> Tensor:
     """Lengths as PyTorch packs by them: without their fractions."""
     whole = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
     if whole.ndim != 1:
-        raise _layouts.AxesError(f"lengths has shape {list(whole.shape)}, but must have one axis.")
+        raise AxesError(f"lengths has shape {list(whole.shape)}, but must have one axis.")
     return whole
 
 

@@ -44,6 +44,8 @@ _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _get_dispatch_mode = _find("_C._get_dispatch_mode")
 _TRACING_MODES = (_find("_C._TorchDispatchModeKey.PROXY"), _find("_C._TorchDispatchModeKey.FAKE"))
 _are_transforms_active = _find("_C._are_functorch_transforms_active")
+_transforms = _find("_C._functorch.get_interpreter_stack")
+_VMAP = _find("_C._functorch.TransformType.Vmap")
 _has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 _has_flat_weights = _find("nn.RNNBase._update_flat_weights", None) is not None
 _find("Tensor._version")
@@ -73,6 +75,16 @@ def has_tracing_mode() -> bool:
 def has_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
     return _are_transforms_active() or (_has_dual_level and forward_ad._current_level >= 0)
+
+
+def has_vmap() -> bool:
+    """Whether `vmap` is among the transforms that are under way."""
+    return any(transform.key() == _VMAP for transform in _transforms() or ())
+
+
+def is_jagged_in_time(nested: Tensor) -> bool:
+    """Whether the second axis is the jagged one."""
+    return getattr(nested, "_ragged_idx", 1) == 1
 
 
 def disable_dynamo(function: F) -> F:

@@ -42,6 +42,8 @@ def _direction(
     mode: str, w: dict[str, Tensor], x: Tensor, state: list[Tensor], live: Tensor, reset: Tensor, reverse: bool
 ) -> tuple[Tensor, list[Tensor]]:
     from_input, outputs = linear(x, w["weight_ih"], w.get("bias_ih")).unbind(), []
+    # No boundary lies before a sequence's first step, for the direction that ends there.
+    reset = reset & (live.cumsum(0) > 1) if reverse else reset
     for t in reversed(range(len(x))) if reverse else range(len(x)):
         # An episode's boundary lies before a marked step, so the reverse direction crosses it after that step.
         if not reverse:
@@ -49,7 +51,7 @@ def _direction(
         stepped = _step(mode, w, from_input[t], state)
         state = [new.where(live[t], old) for new, old in zip(stepped, state, strict=True)]
         outputs.append(stepped[0].where(live[t], 0))
-        if reverse and t > 0:
+        if reverse:
             state = [part.masked_fill(reset[t], 0) for part in state]
     return torch.stack(outputs[::-1] if reverse else outputs) if outputs else state[0][None][:0], state
 
