@@ -79,11 +79,44 @@ def write(rnn: _native.Rnn, file: File) -> None:
         file.write(_native.to_bytes(rnn))
 
 
+def load(source: str | bytes, name: str | None, nonlinearity: str | None) -> _native.Rnn:
+    """`source` is a path, or the content of a file."""
+    try:
+        return _native.load(source, name, nonlinearity)
+    except ValueError:
+        from . import _keras_files
+
+        if not _keras_files.is_keras(source):
+            raise
+    return _keras_files.load(source, name, nonlinearity, {})
+
+
+def load_keras(path: File, name: str | None, given: dict[str, object]) -> _native.Rnn:
+    from . import _keras_files
+
+    source = native_source(path)
+    if (format := _contents(source).format) != "Keras":
+        raise ValueError(f"the file is not one of Keras's, but: {format}. Open it with Rnn.load.")
+    return _keras_files.load(source, name, None, given)
+
+
+def _contents(source: str | bytes) -> Contents:
+    try:
+        format, layers, absence = _native.inspect(source)
+    except ValueError:
+        from . import _keras_files
+
+        if not _keras_files.is_keras(source):
+            raise
+    else:
+        entries = [Entry(name, parts, info and LayerInfo(*info), error) for name, parts, info, error in layers]
+        return Contents(format, entries, absence)
+    return _keras_files.contents(source)
+
+
 def contents(path: File) -> Contents:
     """Every recurrent layer of a file, or why there is none."""
-    format, layers, absence = _native.inspect(native_source(path))
-    entries = [Entry(name, parts, info and LayerInfo(*info), error) for name, parts, info, error in layers]
-    return Contents(format, entries, absence)
+    return _contents(native_source(path))
 
 
 def list_layers(path: File) -> list[LayerInfo]:
@@ -92,7 +125,15 @@ def list_layers(path: File) -> list[LayerInfo]:
     A layer that would be refused is left out. If that leaves none of them, the error says why.
     For a file that has none at all, the list is empty, and the command `unpad inspect` gives the reason.
     """
-    return [LayerInfo(*fields) for fields in _native.list_layers(native_source(path))]
+    source = native_source(path)
+    try:
+        return [LayerInfo(*fields) for fields in _native.list_layers(source)]
+    except ValueError:
+        from . import _keras_files
+
+        if not _keras_files.is_keras(source):
+            raise
+    return _keras_files.list_layers(source)
 
 
 def plain_attribute(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _native
+from . import _files, _native
 from ._arrays import F32, F64, I64, compute_type, empty, float_type, floats, integers, vector
 from ._batch import open_batch
 from ._call import State, close_state, input_type, open_reset, open_state
@@ -54,21 +54,50 @@ class Rnn:
 
     @classmethod
     def load(cls, path: File, name: str | None = None, nonlinearity: str | None = None) -> "Rnn":
-        """Read a layer or stack from safetensors, `.npz`, a PyTorch checkpoint or ONNX. Pickled code never runs.
+        """Read a layer or stack from safetensors, `.npz`, a PyTorch checkpoint, ONNX or Keras. No code in it runs.
 
         `path` may also be an index of shards, or a binary file that is open. `name` is one from `list_layers`, an end
         of one that fits no other, or that of a node inside an ONNX stack. A file with one layer needs none.
         PyTorch's weights do not say whether a one-gate cell is "tanh" or "relu", so that cell needs `nonlinearity`,
         unless its module is pickled whole.
         """
-        return cls(_native.load(native_source(path), name, nonlinearity))
+        return cls(_files.load(native_source(path), name, nonlinearity))
+
+    @classmethod
+    def load_keras(
+        cls,
+        path: File,
+        name: str | None = None,
+        *,
+        activation: str | None = None,
+        recurrent_activation: str | None = None,
+        go_backwards: bool | None = None,
+        use_bias: bool | None = None,
+        reset_after: bool | None = None,
+        keras_version: int | None = None,
+    ) -> "Rnn":
+        """As `load`, for a Keras file of weights alone, with the arguments of Keras's layer that it cannot say.
+
+        The error lists those that are needed. `keras_version`, 2 or 3, tells which "hard_sigmoid" is meant.
+        """
+        if keras_version not in (None, 2, 3):
+            raise ValueError(f"keras_version is {keras_version!r}, but must be 2 or 3.")
+        settings = {
+            "activation": activation,
+            "recurrent_activation": recurrent_activation,
+            "go_backwards": go_backwards,
+            "use_bias": use_bias,
+            "reset_after": reset_after,
+            "keras_version": keras_version,
+        }
+        return cls(_files.load_keras(path, name, {key: value for key, value in settings.items() if value is not None}))
 
     @classmethod
     def from_bytes(
         cls, data: bytes | bytearray | memoryview, name: str | None = None, nonlinearity: str | None = None
     ) -> "Rnn":
         """As `load`, from the content of a file."""
-        return cls(_native.load(data if isinstance(data, bytes) else bytes(memoryview(data)), name, nonlinearity))
+        return cls(_files.load(data if isinstance(data, bytes) else bytes(memoryview(data)), name, nonlinearity))
 
     @classmethod
     def from_onnx_arrays(cls, op_type: str, W: Any, R: Any, B: Any = None, P: Any = None, **attributes: Any) -> "Rnn":
