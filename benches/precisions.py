@@ -22,10 +22,11 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import dksplit
 import numpy as np
 import unpad
+from engines import openvino
 from split_words import IDS, OTHER_ID, Splitter
 from workloads import WORKLOADS
 
-PRECISIONS = ["full", "f16", "bf16", "int8"]
+PRECISIONS = ["full", "f16", "bf16", "fast-bf16", "int8"]
 THREADS = 2
 # Lets the threads of the previous engine stop spinning.
 SETTLE_SECONDS = 0.2
@@ -53,12 +54,16 @@ def main() -> None:
         names, truths = map(list, zip(*((row["prefix"], row["truth"]) for row in csv.DictReader(file)), strict=True))
     unpad.set_num_threads(THREADS)
 
-    print(f"{'':<14}", *(f"{precision:>19}" for precision in PRECISIONS))
-    for w in (w for w in WORKLOADS if w.name in ("char-lm", "one-utterance", "tagger", "text-gru")):
+    print(f"bf16 products: {unpad.bf16_level()}. OpenVINO runs at its default precision, bf16 where it can.")
+    print(f"{'':<14}", *(f"{name:>19}" for name in [*PRECISIONS, "OpenVINO"]))
+    for w in (w for w in WORKLOADS if w.name in ("tagger", "bucketed", "char-lm", "text-gru", "one-utterance")):
         rnn, batch = unpad.Rnn.from_state_dict(w.weights()), w.batches()[0]
-        layers = {precision: rnn.with_precision(precision) for precision in PRECISIONS}
-        times = rounds({precision: partial(layer, *batch) for precision, layer in layers.items()}, 15)
-        print(f"{w.name:<14}", *(report(times, precision, "full") for precision in PRECISIONS))
+        times = rounds({precision: partial(rnn.with_precision(precision), *batch) for precision in PRECISIONS}, 15)
+        # On its own, since its threads go on spinning.
+        peer = rounds({"OpenVINO": partial(openvino(w, THREADS, train=False, precision=None), *batch)}, 15)
+        time.sleep(SETTLE_SECONDS)
+        times = [ours | theirs for ours, theirs in zip(times, peer, strict=True)]
+        print(f"{w.name:<14}", *(report(times, name, "full") for name in times[0]))
 
     splitters = {precision: Splitter(precision) for precision in PRECISIONS}
     ids = [[IDS.get(character, OTHER_ID) for character in name.lower()] for name in names]

@@ -1,6 +1,6 @@
 """Train a part-of-speech tagger on CoNLL-U files, and print its test accuracy and training time.
 
-    python examples/tag_words.py en_ewt-ud-train.conllu en_ewt-ud-test.conllu [--plain]
+    python examples/tag_words.py en_ewt-ud-train.conllu en_ewt-ud-test.conllu [--plain] [--autocast]
 
 The model is ordinary PyTorch, and one line accelerates it. `--plain` leaves that line out.
 
@@ -107,14 +107,15 @@ class Tagger(nn.Module):
         return self.tags(self.reader(words._replace(data=features))[0].data)
 
 
-def train(model: Tagger, sentences: list[Tensor], epochs: int) -> None:
+def train(model: Tagger, sentences: list[Tensor], epochs: int, autocast: bool) -> None:
     loader = torch.utils.data.DataLoader(sentences, BATCH, shuffle=True, collate_fn=collate)
     optimiser = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, epochs * len(loader))
     for epoch in range(epochs):
         progress = tqdm(loader, f"epoch {epoch + 1} of {epochs}", unit="batch")
         for words, spellings, tags in progress:
-            loss = nn.functional.cross_entropy(model(words, spellings), tags)
+            with torch.autocast("cpu", enabled=autocast):
+                loss = nn.functional.cross_entropy(model(words, spellings), tags)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -134,6 +135,7 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="a CoNLL-U file to learn from")
     parser.add_argument("test", type=Path, help="a CoNLL-U file to measure accuracy on")
     parser.add_argument("--plain", action="store_true", help="run on PyTorch alone, for comparison")
+    parser.add_argument("--autocast", action="store_true", help="train with products in bf16")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -152,7 +154,7 @@ def main() -> None:
         model = unpad.torch.accelerate(model)
 
     start = time.perf_counter()
-    train(model, encoded, options.epochs)
+    train(model, encoded, options.epochs, options.autocast)
     seconds = time.perf_counter() - start
     score = accuracy(model.eval(), [vocabulary.encode(sentence) for sentence in test])
     print(f"{'PyTorch' if options.plain else 'unpad'}: test accuracy {score:.2%}, trained in {seconds:.1f} s")

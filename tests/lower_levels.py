@@ -2,4 +2,5 @@
 
 import unpad
 
-print(*{"avx512": ["avx2", "portable"], "portable": []}.get(unpad.simd_level(), ["portable"]))
+lower = {"amx": ["avx512", "avx2", "portable"], "avx512": ["avx2", "portable"], "portable": []}
+print(*lower.get(unpad.simd_level(), ["portable"]))

@@ -22,7 +22,7 @@ from ._packing import (
 from ._reversal import reverse_sequence
 from ._rnn import EmbeddedRnn, Plan, Rnn
 from ._sequence_rnn import SequenceRnn, SequenceRnnResult, bidirectional_sequence_rnn
-from ._settings import get_num_threads, set_num_threads, simd_level
+from ._settings import bf16_level, get_num_threads, set_num_threads, simd_level
 from ._streams import Streams
 
 __version__ = _native.VERSION
@@ -37,6 +37,7 @@ __all__ = [
     "SequenceRnn",
     "SequenceRnnResult",
     "Streams",
+    "bf16_level",
     "bidirectional_sequence_rnn",
     "embedding",
     "get_num_threads",

@@ -162,7 +162,10 @@ class Rnn:
         return batch.rebuild(output), close_state(final, axis)
 
     def with_precision(self, precision: str) -> "Rnn":
-        """The same layers with their matrices kept as "f16", "bf16" or "int8", or exactly: "full"."""
+        """The same layers with their matrices kept as "f16", "bf16" or "int8", or exactly: "full".
+
+        "fast-bf16" is "bf16" with the products in bf16 too. Sums and states stay float32.
+        """
         return Rnn(self._native.with_precision(precision))
 
     def with_embedding(self, table: Any) -> "EmbeddedRnn":

@@ -16,5 +16,10 @@ def get_num_threads() -> int:
 
 
 def simd_level() -> str:
-    """The instruction set in use: "avx512", "avx2", "neon" or "portable". `UNPAD_SIMD` can name a lower one."""
+    """The instruction set in use: "avx512", "avx2", "neon" or "portable". `UNPAD_SIMD` can name another, or "amx"."""
     return _native.simd_level()
+
+
+def bf16_level() -> str:
+    """What multiplies in bf16: "amx", "avx512-bf16", or "ordinary" instructions, which are no faster than f32."""
+    return _native.bf16_level()

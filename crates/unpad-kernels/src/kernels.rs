@@ -6,13 +6,12 @@ use std::ops::Range;
 use unpad_model::program::Op;
 
 use crate::map::{self, Operands};
-use crate::product::{self, Product, Unpacked};
+use crate::product::{self, Pack, Product};
 use crate::rows::{self, Rows};
 use crate::simd::{self, Vector};
 use crate::{Level, Real};
 
 type Add<T> = unsafe fn(Rows<T>, Rows<T>, Option<Rows<T>>, usize, Range<usize>);
-type Pack<T> = unsafe fn(&Unpacked<T>, Range<usize>, Range<usize>, Rows<T>);
 
 /// Each entry's contract is that of the function it points to.
 pub struct Kernels<T> {
@@ -31,7 +30,7 @@ impl<T: Real> Kernels<T> {
         Self {
             peak: if V::HOLDS_TILES { 2 * V::LANES } else { V::LANES },
             multiply: product::multiply::<V>,
-            pack: product::pack::<V>,
+            pack: product::pack::<V, { product::TERMS }>,
             add: rows::add::<V>,
             add_column_sums: rows::add_column_sums::<V>,
             magnitude: rows::magnitude::<V>,

@@ -24,7 +24,7 @@ pub use context::{Context, Host, MAX_THREADS};
 pub use direction::{Direction, Mode};
 pub use integer::{Grid, MAX_INTEGER_DEPTH};
 pub use placed::{Placed, PlacedMut, View, ViewMut, as_type, zip_rows};
-pub use simd::{Level, level, prefetch_row};
+pub use simd::{Level, bf16_level, level, prefetch_row};
 pub use sweep::{Gradients, Input, Part, Plan, Tape, sweep};
 use unpad_model::layout::{Place, Schedule};
 use unpad_model::{Error, ErrorKind, Precision, Real};

@@ -6,7 +6,7 @@ use crate::error::refuse;
 use crate::memory::{mapped, row_major};
 use crate::program::{Description, Port, description};
 use crate::weights::key;
-use crate::{Program, Real, Result, Weights, weights};
+use crate::{Plain, Program, Real, Result, Weights, weights};
 
 /// What layers start from when a call gives no state.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,7 +63,7 @@ pub struct Layers<'a, T> {
     initial_state: InitialState<T>,
 }
 
-impl<'a, T: Real> Layers<'a, T> {
+impl<'a, T: Plain> Layers<'a, T> {
     /// `weights` is `[layers * directions]`: layer 0 forward, layer 0 reverse if bidirectional, layer 1 forward, ...
     pub fn new(weights: Vec<Weights<'a, T>>) -> Result<Self> {
         Self::named(weights, &key)
@@ -128,18 +128,6 @@ impl<'a, T: Real> Layers<'a, T> {
             own: Some((program, parameters)),
             directions: 1,
             initial_state: InitialState::Zero,
-        })
-    }
-
-    /// An owned copy in the type `U`.
-    pub fn cast<U: Real>(&self) -> Result<Layers<'static, U>> {
-        let cast = |(_, array): (_, ArrayViewD<T>)| Ok(mapped(array, |value| U::from_f64(value.into_f64()))?.into());
-        let own = self.own_program().map(|own| Ok((own.clone(), self.parameters(0).map(cast).collect::<Result<_>>()?)));
-        Ok(Layers {
-            weights: self.weights.iter().map(Weights::cast).collect::<Result<_>>()?,
-            own: own.transpose()?,
-            directions: self.directions,
-            initial_state: self.initial_state.cast()?,
         })
     }
 
@@ -230,8 +218,22 @@ impl<'a, T: Real> Layers<'a, T> {
     }
 }
 
+impl<T: Real> Layers<'_, T> {
+    /// An owned copy in the type `U`.
+    pub fn cast<U: Real>(&self) -> Result<Layers<'static, U>> {
+        let cast = |(_, array): (_, ArrayViewD<T>)| Ok(mapped(array, |value| U::from_f64(value.into_f64()))?.into());
+        let own = self.own_program().map(|own| Ok((own.clone(), self.parameters(0).map(cast).collect::<Result<_>>()?)));
+        Ok(Layers {
+            weights: self.weights.iter().map(Weights::cast).collect::<Result<_>>()?,
+            own: own.transpose()?,
+            directions: self.directions,
+            initial_state: self.initial_state.cast()?,
+        })
+    }
+}
+
 /// `arrays` in row-major form, if they have the shapes of the parameters of `program`.
-pub fn checked_parameters<'a, T: Real>(
+pub fn checked_parameters<'a, T: Plain>(
     program: &Program,
     arrays: Vec<CowArray<'a, T, IxDyn>>,
 ) -> Result<Vec<CowArray<'a, T, IxDyn>>> {

@@ -14,14 +14,17 @@ pub enum Precision {
     /// Rounded to 8 bits with a scale for each row, unless the file had its own. Products are in integers, with each
     /// token's input and state rounded to 8 bits by a scale of its own.
     Int8,
+    /// Rounded to `bf16`, and so is the other operand of every product. Sums and states stay `f32`.
+    FastBf16,
 }
 
 /// Every precision.
-pub const PRECISIONS: [Precision; 4] = [Precision::Full, Precision::F16, Precision::Bf16, Precision::Int8];
+pub const PRECISIONS: [Precision; 5] =
+    [Precision::Full, Precision::F16, Precision::Bf16, Precision::Int8, Precision::FastBf16];
 
 impl Precision {
     /// Its name in Python and in saved files.
     pub fn name(self) -> &'static str {
-        ["full", "f16", "bf16", "int8"][self as usize]
+        ["full", "f16", "bf16", "int8", "fast-bf16"][self as usize]
     }
 }

@@ -5,7 +5,7 @@ use ndarray::{Array1, ArrayViewD, ArrayViewMutD, CowArray, Dimension, Ix1, Ix2, 
 use crate::error::refuse;
 use crate::memory::{mapped, row_major};
 use crate::program::Signature;
-use crate::{Activation, Cell, Real, Result};
+use crate::{Activation, Cell, Plain, Real, Result};
 
 /// One direction of one layer, borrowed or owned, with PyTorch's shapes and gate order.
 ///
@@ -128,6 +128,35 @@ impl<'a, T: Real> Weights<'a, T> {
         weight_ih: impl Into<CowArray<'a, T, Ix2>>,
         weight_hh: impl Into<CowArray<'a, T, Ix2>>,
     ) -> Self {
+        Self::of_elements(cell, weight_ih, weight_hh)
+    }
+
+    /// An owned copy in the type `U`.
+    pub(crate) fn cast<U: Real>(&self) -> Result<Weights<'static, U>> {
+        fn cast<T: Real, U: Real, D: Dimension>(array: &CowArray<T, D>) -> Result<CowArray<'static, U, D>> {
+            Ok(mapped(array.view(), |value| U::from_f64(value.into_f64()))?.into())
+        }
+        Ok(Weights {
+            cell: self.cell,
+            reverse: self.reverse,
+            weight_ih: cast(&self.weight_ih)?,
+            weight_hh: cast(&self.weight_hh)?,
+            bias_ih: self.bias_ih.as_ref().map(cast).transpose()?,
+            bias_hh: self.bias_hh.as_ref().map(cast).transpose()?,
+            weight_hr: self.weight_hr.as_ref().map(cast).transpose()?,
+            peepholes: self.peepholes.as_ref().map(cast).transpose()?,
+            grids: self.grids.clone(),
+        })
+    }
+}
+
+impl<'a, T: Plain> Weights<'a, T> {
+    /// As [`Weights::new`], in `f16` and `bf16` too. Those are for `Stack::of_elements`.
+    pub fn of_elements(
+        cell: Cell,
+        weight_ih: impl Into<CowArray<'a, T, Ix2>>,
+        weight_hh: impl Into<CowArray<'a, T, Ix2>>,
+    ) -> Self {
         let (weight_ih, weight_hh) = (weight_ih.into(), weight_hh.into());
         Self {
             cell,
@@ -215,24 +244,6 @@ impl<'a, T: Real> Weights<'a, T> {
             weight_hr: self.weight_hr.map(row_major).transpose()?,
             peepholes: self.peepholes.map(row_major).transpose()?,
             ..self
-        })
-    }
-
-    /// An owned copy in the type `U`.
-    pub(crate) fn cast<U: Real>(&self) -> Result<Weights<'static, U>> {
-        fn cast<T: Real, U: Real, D: Dimension>(array: &CowArray<T, D>) -> Result<CowArray<'static, U, D>> {
-            Ok(mapped(array.view(), |value| U::from_f64(value.into_f64()))?.into())
-        }
-        Ok(Weights {
-            cell: self.cell,
-            reverse: self.reverse,
-            weight_ih: cast(&self.weight_ih)?,
-            weight_hh: cast(&self.weight_hh)?,
-            bias_ih: self.bias_ih.as_ref().map(cast).transpose()?,
-            bias_hh: self.bias_hh.as_ref().map(cast).transpose()?,
-            weight_hr: self.weight_hr.as_ref().map(cast).transpose()?,
-            peepholes: self.peepholes.as_ref().map(cast).transpose()?,
-            grids: self.grids.clone(),
         })
     }
 }

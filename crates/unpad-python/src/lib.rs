@@ -38,12 +38,18 @@ fn simd_level() -> PyResult<&'static str> {
     unpad::simd_level().raise()
 }
 
+#[pyfunction]
+fn bf16_level() -> PyResult<&'static str> {
+    unpad::bf16_level().raise()
+}
+
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(get_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(simd_level, module)?)?;
+    module.add_function(wrap_pyfunction!(bf16_level, module)?)?;
     module.add_function(wrap_pyfunction!(memory::recycled, module)?)?;
     module.add_function(wrap_pyfunction!(openmp::borrow_openmp, module)?)?;
     module.add_class::<cuda::Gpu>()?;

@@ -35,8 +35,8 @@ mod stack;
 
 pub use context::{Context, Host, num_threads, set_num_threads, with_host, with_interrupt, with_num_threads};
 pub use engine::{
-    Batch, EmbeddedRnn, Gradients, Output, Plan, Rnn, Scan, ScanGradients, ScanInputs, SequenceRnn, SequenceRnnOutput,
-    SequenceRnnWeights, State, StreamId, Streams, Tape, TapeView, simd_level,
+    Batch, EmbeddedRnn, Gradients, InPlace, Output, Plan, Rnn, Scan, ScanGradients, ScanInputs, SequenceRnn,
+    SequenceRnnOutput, SequenceRnnWeights, State, StreamId, Streams, Tape, TapeView, bf16_level, simd_level,
 };
 pub use files::{AnyRnn, list_layers};
 pub use operators::{

@@ -89,7 +89,7 @@ fn no_kernel_strays_from_its_arrays() {
         let full = Rnn::<f32>::new(case.stack.cast().unwrap()).unwrap();
         let x = case.arrange(&case.x, &layout, 0.0).mapv(f16::from_f64);
         let (wide_x, state) = (x.mapv(f32::from), narrowed(&case.state));
-        for precision in [dice.pick(&[Precision::F16, Precision::Bf16]), Precision::Int8] {
+        for precision in [dice.pick(&[Precision::F16, Precision::Bf16, Precision::FastBf16]), Precision::Int8] {
             let narrow = full.with_precision(precision).unwrap();
             let output = narrow.run(Batch::new(&x, &layout), Some(&state)).unwrap();
             assert!(output.values.iter().all(|value| !value.is_nan()), "seed {seed}, {precision:?}");

@@ -1,9 +1,8 @@
 //! The 8-bit dot product of each instruction set.
 
-use super::quantise::Quantise;
-use super::{Integers, tile};
+use super::block::Tiles;
+use super::tile;
 use crate::Level;
-use crate::product::Product;
 
 /// A register of 32-bit sums.
 pub(super) trait Dot {
@@ -31,21 +30,28 @@ pub(super) trait Dot {
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
     pub unsigned: bool,
-    pub multiply: unsafe fn(&Integers, &Product<f32>, Quantise),
+    pub tiles: Tiles,
 }
 
 impl Kernel {
     fn of<D: Dot>() -> Self {
-        Self { unsigned: D::UNSIGNED, multiply: tile::multiply::<D> }
+        Self { unsigned: D::UNSIGNED, tiles: tile::in_vectors::<D> }
     }
+
+    /// AMX's tiles on the model of its instructions, for any number of rows.
+    #[cfg(test)]
+    pub const AMX_MODEL: Self =
+        Self { unsigned: true, tiles: tile::in_amx::<crate::simd::amx::model::Model, Portable, 0> };
 
     /// Those that `level` allows and this CPU has, best first. All give the same bits.
     pub fn available(level: Level) -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let particular = {
             use std::arch::is_x86_feature_detected as has;
-            let (wide, narrow) = (level == Level::Avx512, level == Level::Avx2);
+            let (wide, narrow) = (matches!(level, Level::Avx512 | Level::Amx), level == Level::Avx2);
             [
+                #[cfg(target_os = "linux")]
+                (level == Level::Amx, Self { unsigned: true, tiles: x86::AMX }),
                 (wide && has!("avx512vnni"), Self::of::<x86::Avx512Vnni>()),
                 (wide, Self::of::<x86::Avx512>()),
                 (narrow && has!("avxvnni"), Self::of::<x86::Avx2Vnni>()),
@@ -114,6 +120,10 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::Dot;
+
+    /// A register of AMX takes as long to load for one row as for 16, so a guess at 8 rows is where it begins to pay.
+    #[cfg(target_os = "linux")]
+    pub(super) const AMX: super::Tiles = super::tile::in_amx::<crate::simd::amx::hardware::Hardware, Avx512Vnni, 8>;
 
     dot!(Avx512Vnni: __m512i, features "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", unsigned true, rows 6,
         |sums, weights, quad| _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(quad)));

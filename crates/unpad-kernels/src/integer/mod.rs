@@ -3,13 +3,12 @@
 //! A weight is `(integer - zero_point) * scale`, with one grid for each output column. Each row of the left operand
 //! gets a symmetric scale of its own, and the integer sums are exact, so no result depends on the batch.
 
+mod block;
 mod dot;
 mod quantise;
 #[cfg(test)]
 mod tests;
 mod tile;
-
-use std::ops::Range;
 
 use crate::product::Product;
 use crate::simd::Vector;
@@ -57,30 +56,30 @@ fn largest(values: &[f32]) -> f32 {
 }
 
 impl Integers {
-    /// From row-major `[gates * units, depth]`, each gate padded to whole lines.
-    pub fn new(values: &[f32], shape: [usize; 3], grid: Option<Grid>) -> Result<Self, Stop> {
+    /// From row-major `[width, depth]`.
+    pub fn new(values: &[f32], shape: [usize; 2], grid: Option<Grid>) -> Result<Self, Stop> {
         Self::with_kernel(values, shape, grid, dot::Kernel::best(crate::level().unwrap_or(Level::Portable)))
     }
 
     fn with_kernel(
         values: &[f32],
-        [gates, units, depth]: [usize; 3],
+        [width, depth]: [usize; 2],
         grid: Option<Grid>,
         kernel: dot::Kernel,
     ) -> Result<Self, Stop> {
         assert!(depth <= MAX_INTEGER_DEPTH);
-        let (pitch, stride) = (units.next_multiple_of(LANES), (depth.div_ceil(QUAD) | 1) * LANES * QUAD);
+        let (pitch, stride) = (width.next_multiple_of(LANES), (depth.div_ceil(QUAD) | 1) * LANES * QUAD);
         let mut all = Self {
-            panels: Buffer::zeroed(gates * pitch / LANES * stride)?,
+            panels: Buffer::zeroed(pitch / LANES * stride)?,
             stride,
-            scales: Buffer::zeroed(gates * pitch)?,
-            zero_points: Buffer::zeroed(gates * pitch)?,
+            scales: Buffer::zeroed(pitch)?,
+            zero_points: Buffer::zeroed(pitch)?,
             kernel,
         };
         let offset = if all.kernel.unsigned { 128 } else { 0 };
-        for index in 0..gates * units {
-            let (row, column) = (&values[index * depth..][..depth], index / units * pitch + index % units);
-            let known = grid.and_then(|(scales, zero_points)| Some((*scales.get(index)?, *zero_points.get(index)?)));
+        for column in 0..width {
+            let row = &values[column * depth..][..depth];
+            let known = grid.and_then(|(scales, zero_points)| Some((*scales.get(column)?, *zero_points.get(column)?)));
             let (scale, zero_point) = grid_of(row, known);
             (all.scales[column], all.zero_points[column]) = (scale, i32::from(zero_point) + offset);
             let panel = &mut all.panels[column / LANES * stride + column % LANES * QUAD..];
@@ -94,13 +93,9 @@ impl Integers {
     /// Computes `product`, whose right operand this is.
     ///
     /// # Safety
-    /// `product` is valid, and the rows of its `out` and `start` are padded to whole lines. `V` is of f32.
+    /// `product` is valid and not empty, and the rows of its `out` and `start` are padded to whole lines. `V` is of f32.
     pub unsafe fn multiply<V: Vector>(&self, product: &Product<f32>) {
         // SAFETY: the product is valid and padded, `V` is of f32, and a `Kernel` only exists where it runs.
-        unsafe { (self.kernel.multiply)(self, product, quantise::quantise::<V>) }
-    }
-
-    fn columns(lines: Range<usize>) -> Range<usize> {
-        lines.start * LANES..lines.end * LANES
+        unsafe { block::multiply(self, product, quantise::quantise::<V>, self.kernel.tiles) }
     }
 }

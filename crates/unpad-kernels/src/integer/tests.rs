@@ -26,7 +26,7 @@ fn check(dice: &mut Dice, level: Level, kernel: Kernel, case: Case<f32>, name: &
     let steps = |column: usize, k: usize| i32::from(integers[column * depth + k]) - i32::from(zero_points[column]);
     let value = |index: usize| steps(index / depth, index % depth) as f32 * scales[index / depth];
     let values = Vec::from_iter((0..width * depth).map(value));
-    let weights = Integers::with_kernel(&values, [1, width, depth], Some((&scales, &zero_points)), kernel).unwrap();
+    let weights = Integers::with_kernel(&values, [width, depth], Some((&scales, &zero_points)), kernel).unwrap();
 
     let left = Vec::from_iter(case.left().iter().map(|row| quantised(level, row)));
     let scalar = |start: Option<f32>, row: usize, column: usize| {
@@ -42,7 +42,9 @@ fn check(dice: &mut Dice, level: Level, kernel: Kernel, case: Case<f32>, name: &
 #[test]
 fn every_kernel_has_the_bits_of_the_scalar_product() {
     for level in Level::ALL.into_iter().filter(|level| level.is_available()) {
-        for (index, kernel) in Kernel::available(level).enumerate() {
+        for (index, kernel) in
+            Kernel::available(level).chain((level == Level::Portable).then_some(Kernel::AMX_MODEL)).enumerate()
+        {
             for seed in 0..100 {
                 let dice = &mut Dice::new(seed);
                 let case = match seed {

@@ -71,17 +71,18 @@ pub(super) fn runs_of_lines<T: Copy>(
     };
     let parts = Parts::new(lines.len(), runs);
     let run = move |turn: usize| {
-        let part = parts.get(product.in_order(turn, runs));
+        let part = parts.get(product.order.index(turn, runs));
         lines.start + part.start..lines.start + part.end
     };
     (0..runs).map(move |turn| (run(turn), run((turn + 1).min(runs - 1)).start))
 }
 
-/// Computes `product` with `panels` as its right operand.
+/// Computes `product` with `panels` as its right operand. If `DOT`, both operands hold pairs of bf16.
 ///
 /// # Safety
 /// It is valid with them, and has rows and lines. If its left operand is transposed, they hold the compute type.
-pub(super) unsafe fn multiply<V: Vector>(product: &Product<V::T>, panels: Panels) {
+/// If `DOT`, this CPU has the vector's bf16 instructions.
+pub(super) unsafe fn multiply<V: Vector, const DOT: bool>(product: &Product<V::T>, panels: Panels) {
     let &Product { rows, depth, .. } = product;
     let (tiles, widest) = V::SHAPES.cut(rows, product.lines.len());
     let Parts { size: height, larger: taller } = Parts::new(rows, tiles);
@@ -95,7 +96,7 @@ pub(super) unsafe fn multiply<V: Vector>(product: &Product<V::T>, panels: Panels
                 first_row: 0,
                 depth: to - from,
                 columns: product.columns - column,
-                left: product.left_from(from),
+                left: product.left_from(if DOT { from / 2 } else { from }),
                 panels: panels.at(lines.start, from),
                 stride: panels.stride,
                 next: if to < depth { panels.at(lines.start, to) } else { panels.at(next_line, 0) },
@@ -106,7 +107,7 @@ pub(super) unsafe fn multiply<V: Vector>(product: &Product<V::T>, panels: Panels
                 if !tiles.is_empty() {
                     (strip.tiles, strip.first_row) = (tiles, first_row);
                     // SAFETY: the strip is some rows, lines and terms of a valid product, and `cut` chose its shape.
-                    unsafe { strip.run::<V>(height, lines.len(), panels.stored, product.transposed) };
+                    unsafe { strip.run::<V, DOT>(height, lines.len(), panels.stored, product.transposed) };
                 }
             }
         }

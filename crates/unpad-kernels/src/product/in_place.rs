@@ -6,62 +6,87 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::blocks::runs_of_lines;
-use super::format::Format;
-use super::pack::{Lookahead, rows_of_line};
-use super::{DEPTH, Product, Unpacked, lanes, stride_of, vectors};
+use super::format::{Format, with_format};
+use super::pack::Lookahead;
+use super::{DEPTH, Elements, Product, Unpacked, lanes, stride_of, vectors};
 use crate::buffer::LINE;
 use crate::rows::Rows;
 use crate::simd::{Vector, prefetch};
 
-/// The most rows that are quicker in place than with packing. Smaller registers hold the sums of half as many.
+/// The most rows that are quicker in place than with packing.
 const MAX_ROWS: usize = 8;
 /// The lines of partial sums that a straight matrix is streamed past: half of the smallest L1.
 const SUM_LINES: usize = 256;
 /// The rows of a straight matrix that are streamed at once.
 const STREAMS: usize = 16;
 
+/// Whether `MAX_ROWS` suit, or half as many. Narrow registers run out, and widening leaves less to gain.
+const fn takes_max_rows<V>(element_bytes: usize) -> bool {
+    vectors::<V>() == 1 && element_bytes > 2
+}
+
 /// Whether [`multiply`] takes this product.
 #[inline(always)]
-pub(super) fn suits<V: Vector, E>(product: &Product<V::T>, matrix: &Unpacked<E>) -> bool {
-    let (Unpacked::Transposed { rows, .. } | Unpacked::Straight { rows, .. }) = matrix;
-    let most = if vectors::<V>() == 1 { MAX_ROWS } else { MAX_ROWS / 2 };
-    product.rows <= most && !product.transposed && matches!(rows, Rows::Strided { .. })
+pub(super) fn suits<V: Vector>(product: &Product<V::T>, matrix: &Unpacked<V::T>) -> bool {
+    let (is_strided, element_bytes) = match matrix.elements {
+        Elements::Full(rows) => (matches!(rows, Rows::Strided { .. }), size_of::<V::T>()),
+        Elements::F16(rows) => (matches!(rows, Rows::Strided { .. }), 2),
+        Elements::Bf16(rows) => (matches!(rows, Rows::Strided { .. }), 2),
+    };
+    let most = if takes_max_rows::<V>(element_bytes) { MAX_ROWS } else { MAX_ROWS / 2 };
+    product.rows <= most && !product.transposed && is_strided
 }
 
 /// Computes `product` with `matrix` as its right operand.
 ///
 /// # Safety
 /// It is valid with that, has rows, lines and terms, and [`suits`].
-pub(super) unsafe fn multiply<V: Vector, F: Format>(product: &Product<V::T>, matrix: &Unpacked<F::Element<V::T>>) {
-    // SAFETY: each arm has room for the rows that it is given, which are the product's.
+pub(super) unsafe fn multiply<V: Vector>(product: &Product<V::T>, matrix: &Unpacked<V::T>) {
+    // SAFETY: the rows are the matrix's.
+    with_format!(matrix.elements, V::T, |rows: F| unsafe { in_format::<V, F>(product, matrix, rows) })
+}
+
+/// # Safety
+/// That of [`multiply`], where `rows` are the elements of `matrix`.
+unsafe fn in_format<V: Vector, F: Format>(
+    product: &Product<V::T>,
+    matrix: &Unpacked<V::T>,
+    rows: Rows<F::Element<V::T>>,
+) {
+    // SAFETY: each arm has room for the product's rows.
     unsafe {
         match product.rows {
-            1 => with_rows::<V, F, 1>(product, matrix),
-            2 => with_rows::<V, F, 2>(product, matrix),
-            3 | 4 => with_rows::<V, F, 4>(product, matrix),
-            _ if const { vectors::<V>() == 1 } => with_rows::<V, F, MAX_ROWS>(product, matrix),
+            1 => with_room::<V, F, 1>(product, matrix, rows),
+            2 if const { size_of::<F::Element<V::T>>() > 2 } => with_room::<V, F, 2>(product, matrix, rows),
+            2..=4 => with_room::<V, F, 4>(product, matrix, rows),
+            _ if const { takes_max_rows::<V>(size_of::<F::Element<V::T>>()) } => {
+                with_room::<V, F, MAX_ROWS>(product, matrix, rows)
+            }
             _ => unreachable!("it does not suit"),
         }
     }
 }
 
 /// # Safety
-/// That of [`multiply`], for at most `ROWS` rows.
-unsafe fn with_rows<V: Vector, F: Format, const ROWS: usize>(
+/// That of [`in_format`], for at most `ROWS` rows.
+unsafe fn with_room<V: Vector, F: Format, const ROWS: usize>(
     product: &Product<V::T>,
-    matrix: &Unpacked<F::Element<V::T>>,
+    matrix: &Unpacked<V::T>,
+    rows: Rows<F::Element<V::T>>,
 ) {
-    match *matrix {
-        Unpacked::Transposed { rows, units } => V::enabled(
+    // Each gets a copy of the product, of which the compiler knows that no store changes it.
+    if matrix.transposed {
+        V::enabled(
             #[inline(always)]
-            // SAFETY: the two functions have the same contract.
-            || unsafe { transposed::<V, F, ROWS>(&product.clone(), rows, units) },
-        ),
-        Unpacked::Straight { rows, columns } => V::enabled(
+            // SAFETY: the product is valid with these rows, which are transposed.
+            || unsafe { transposed::<V, F, ROWS>(&product.clone(), rows, matrix.columns) },
+        );
+    } else {
+        V::enabled(
             #[inline(always)]
-            // SAFETY: the two functions have the same contract.
-            || unsafe { straight::<V, F, ROWS>(&product.clone(), rows, columns) },
-        ),
+            // SAFETY: the product is valid with these rows, which are straight.
+            || unsafe { straight::<V, F, ROWS>(&product.clone(), rows, matrix.columns) },
+        );
     }
 }
 
@@ -75,20 +100,6 @@ unsafe fn left_rows<T: Copy, const ROWS: usize>(product: &Product<T>) -> [*const
     std::array::from_fn(|row| unsafe { product.left.at(row.min(product.rows - 1)) }.cast_const())
 }
 
-/// Adds `sum` to what the blocks before term `from` left in the result, in `row` from `column` on.
-///
-/// # Safety
-/// The product is valid, and has that row and the line of that column.
-#[inline(always)]
-unsafe fn add_block<V: Vector>(product: &Product<V::T>, from: usize, row: usize, column: usize, mut sum: V) {
-    if let Some(start) = product.start_at(from) {
-        // SAFETY: `start` and `out` both have this row, and the load stops at their end.
-        sum = unsafe { V::load_within(start.at(row), column, product.columns) } + sum;
-    }
-    // SAFETY: `out` has this row, and the store stops at its end.
-    unsafe { sum.store_within(product.out.at(row), column, product.columns) };
-}
-
 /// Transposes `matrix` a square at a time in registers, so that each lane meets its terms in sequence.
 ///
 /// # Safety
@@ -97,27 +108,27 @@ unsafe fn add_block<V: Vector>(product: &Product<V::T>, from: usize, row: usize,
 unsafe fn transposed<V: Vector, F: Format, const ROWS: usize>(
     product: &Product<V::T>,
     matrix: Rows<F::Element<V::T>>,
-    units: usize,
+    columns: usize,
 ) {
-    let lanes = lanes::<V::T>();
+    let (lanes, side) = (lanes::<V::T>(), F::PER_LANE * V::LANES);
     // SAFETY: the product is valid, and has rows.
     let left = unsafe { left_rows::<V::T, ROWS>(product) };
     for (lines, next_line) in runs_of_lines(product, 1) {
-        let (rows, height) = rows_of_line(matrix, units, lines.start, lanes);
-        let mut lookahead = Lookahead::new(rows_of_line(matrix, units, next_line, lanes).0, product.depth);
+        let (rows, height) = (matrix.down(lines.start * lanes), columns - lines.start * lanes);
+        let mut lookahead = Lookahead::new(matrix.down(next_line * lanes), product.depth);
         for from in (0..product.depth).step_by(DEPTH) {
             let to = product.depth.min(from + DEPTH);
             let mut sums = [[V::zero(); ROWS]; 4];
-            for k in (from..to).step_by(V::LANES) {
-                lookahead.fetch(lanes * V::LANES * size_of::<F::Element<V::T>>());
-                let is_whole = height >= lanes && to - k >= V::LANES;
+            for k in (from..to).step_by(side) {
+                lookahead.fetch(lanes * side * size_of::<F::Element<V::T>>());
+                let is_whole = height >= lanes && to - k >= side;
                 unrolled!(part in [0 1 2 3] below vectors::<V>() => {
                     let (corner, sums) = (rows.down(part * V::LANES).right(k), &mut sums[part]);
                     let height = height.saturating_sub(part * V::LANES);
                     // SAFETY: the matrix has `height` rows from the corner, and both operands have `to` terms.
                     unsafe {
                         if is_whole {
-                            add_square::<V, F, ROWS>(sums, &left, k, corner, V::LANES, V::LANES);
+                            add_square::<V, F, ROWS>(sums, &left, k, corner, V::LANES, side);
                         } else {
                             add_square::<V, F, ROWS>(sums, &left, k, corner, height, to - k);
                         }
@@ -129,7 +140,7 @@ unsafe fn transposed<V: Vector, F: Format, const ROWS: usize>(
                     for part in 0..vectors::<V>() {
                         let column = lines.start * lanes + part * V::LANES;
                         // SAFETY: the row is the product's, and the column is in one of its lines.
-                        unsafe { add_block(product, from, row, column, sums[part][row]) };
+                        unsafe { product.add_block(from, row, column, sums[part][row]) };
                     }
                 }
             });
@@ -152,11 +163,12 @@ unsafe fn add_square<V: Vector, F: Format, const ROWS: usize>(
 ) {
     // SAFETY: all of `[height, width]` is readable.
     let square = unsafe { F::square::<V>(corner, height, width) };
-    unrolled!(term in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] below V::LANES => {
+    unrolled!(term in terms below F::PER_LANE * V::LANES => {
         if term < width {
+            let column = F::column(&square, term);
             for row in 0..ROWS {
                 // SAFETY: it is one of the `width` terms.
-                sums[row] = V::splat(unsafe { *left[row].add(k + term) }).mul_add(square[term], sums[row]);
+                sums[row] = V::splat(unsafe { *left[row].add(k + term) }).mul_add(column, sums[row]);
             }
         }
     });
@@ -210,7 +222,7 @@ unsafe fn straight<V: Vector, F: Format, const ROWS: usize>(
             for row in 0..product.rows {
                 for vector in 0..count {
                     // SAFETY: these sums were zeroed above, and belong to a row and a line of the product.
-                    unsafe { add_block(product, from, row, first + vector * V::LANES, (*sums.add(vector))[row]) };
+                    unsafe { product.add_block(from, row, first + vector * V::LANES, (*sums.add(vector))[row]) };
                 }
             }
         }

@@ -9,18 +9,28 @@
 /// Runs `body` for each `index` below the constant `count`, without a loop: the compiler does not unroll large
 /// bodies, and an array that a variable indexes cannot stay in registers.
 macro_rules! unrolled {
-    ($index:ident in [$($number:literal)*] below $count:expr => $body:block) => {$(
+    ($index:ident in lanes below $count:expr => $body:block) => {
+        unrolled!($index in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] below $count => $body)
+    };
+    ($index:ident in terms below $count:expr => $body:block) => {
+        unrolled!($index in lanes below $count => $body);
+        unrolled!($index in [16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31] below $count => $body)
+    };
+    ($index:ident in [$($number:literal)*] below $count:expr => $body:block) => {{$(
         if const { $number < $count } {
             let $index: usize = $number;
             $body
         }
-    )*};
+    )*}};
 }
 
+#[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
+mod amx;
 mod blocks;
 mod format;
 mod in_place;
 mod pack;
+mod rounded;
 mod staging;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -29,12 +39,15 @@ mod tile;
 use std::ops::Range;
 
 pub(crate) use blocks::{Shapes, share};
-pub(crate) use pack::{Unpacked, pack};
+pub(crate) use format::{Elements, Unpacked};
+pub(crate) use pack::{Pack, TERMS, pack};
+pub(crate) use rounded::Bf16Kernel;
+use staging::{Tiling, room_for};
 
 use crate::buffer::LINE;
 use crate::integer::Integers;
 use crate::rows::Rows;
-use crate::simd::Vector;
+use crate::simd::{Vector, bf16_kernel};
 
 /// The terms in one block of a sum.
 const DEPTH: usize = 256;
@@ -62,20 +75,51 @@ pub(crate) enum Stored {
     /// The compute type.
     Full,
     F16,
+    /// Each lane has a pair of successive terms: see `simd::Pairs`. A last term without a partner gets a zero.
     Bf16,
 }
 
 impl Stored {
-    /// The bytes of one line.
-    pub const fn line_bytes(self) -> usize {
+    /// The bytes that a panel has for each term.
+    pub const fn term_bytes(self) -> usize {
         if matches!(self, Self::Full) { LINE } else { LINE / 2 }
+    }
+
+    /// The bytes from one panel of `depth` terms to the next: an odd number of lines, which keeps the panels out of
+    /// each other's cache sets.
+    pub const fn panel_bytes(self, depth: usize) -> usize {
+        (depth.div_ceil(LINE / self.term_bytes()) | 1).saturating_mul(LINE)
+    }
+}
+
+/// The order in which a product walks its lines. Alternating finds the most recently used panels still in the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    FirstLast,
+    LastFirst,
+}
+
+impl Order {
+    /// That of the `turn`-th of products that alternate.
+    pub fn alternating(turn: usize) -> Self {
+        if turn.is_multiple_of(2) { Self::FirstLast } else { Self::LastFirst }
+    }
+
+    pub fn reversed(self) -> Self {
+        if self == Self::FirstLast { Self::LastFirst } else { Self::FirstLast }
+    }
+
+    /// Which of `count` things comes at `turn`.
+    #[inline(always)]
+    pub fn index(self, turn: usize, count: usize) -> usize {
+        if self == Self::FirstLast { turn } else { count - 1 - turn }
     }
 }
 
 /// `[depth, lines * lanes]`
 #[derive(Clone, Copy)]
 pub(crate) enum Right<T> {
-    /// Panel `i` starts `i * stride` bytes after `first`. Both are multiples of `stored.line_bytes()`.
+    /// Panel `i` starts `i * stride` bytes after `first`.
     Panels { first: *const u8, stride: usize, stored: Stored },
     /// Read where it lies by a few rows, and otherwise packed a block at a time: the better way for a matrix that
     /// is read once.
@@ -104,18 +148,37 @@ pub(crate) struct Product<T> {
     /// Either `out` itself, or apart from it. `None` is zero.
     pub start: Option<Rows<T>>,
     pub out: Rows<T>,
-    /// Walks the lines from the last. Alternating finds the most recently used panels still in the cache.
-    pub backwards: bool,
-}
-
-/// The order in which a product walks its panels.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Order {
-    FirstLast,
-    LastFirst,
+    pub order: Order,
+    /// Both operands are rounded to bf16. The compute type is then f32, and panels hold [`Stored::Bf16`].
+    pub rounds: bool,
 }
 
 impl<T: Copy> Product<T> {
+    /// The same product for some of its rows.
+    #[inline(always)]
+    pub fn for_rows(&self, rows: Range<usize>) -> Self {
+        Self {
+            rows: rows.len(),
+            left: if self.transposed { self.left.right(rows.start) } else { self.left.down(rows.start) },
+            start: self.start.map(|start| start.down(rows.start)),
+            out: self.out.down(rows.start),
+            ..self.clone()
+        }
+    }
+
+    /// What some whole blocks of its sum add, once those before them have been added.
+    fn for_terms(&self, terms: Range<usize>) -> Self {
+        let right = match self.right {
+            Right::Panels { first, stride, stored } => {
+                Right::Panels { first: first.wrapping_add(terms.start * stored.term_bytes()), stride, stored }
+            }
+            Right::Unpacked(matrix) => Right::Unpacked(matrix.after(terms.start)),
+            Right::Integers(_) => unreachable!("sums of integers have no blocks"),
+        };
+        let (left, start) = (self.left_from(terms.start), self.start_at(terms.start));
+        Self { depth: terms.len(), left, right, start, ..self.clone() }
+    }
+
     /// `left` without its first `terms` columns.
     #[inline(always)]
     fn left_from(&self, terms: usize) -> Rows<T> {
@@ -128,10 +191,18 @@ impl<T: Copy> Product<T> {
         if term == 0 { self.start } else { Some(self.out) }
     }
 
-    /// Which of `count` runs of lines comes at `turn`.
+    /// Adds `sum` to what the blocks before `term` left in the result, in `row` from `column` on.
+    ///
+    /// # Safety
+    /// The product is valid, and has that row and the line of that column.
     #[inline(always)]
-    fn in_order(&self, turn: usize, count: usize) -> usize {
-        if self.backwards { count - 1 - turn } else { turn }
+    unsafe fn add_block<V: Vector<T = T>>(&self, term: usize, row: usize, column: usize, mut sum: V) {
+        if let Some(start) = self.start_at(term) {
+            // SAFETY: `start` and `out` both have this row, and the load stops at their end.
+            sum = unsafe { V::load_within(start.at(row), column, self.columns) } + sum;
+        }
+        // SAFETY: `out` has this row, and the store stops at its end.
+        unsafe { sum.store_within(self.out.at(row), column, self.columns) };
     }
 }
 
@@ -145,25 +216,34 @@ pub(crate) unsafe fn multiply<V: Vector>(product: &Product<V::T>) {
     }
     match product.right {
         // SAFETY: the product is valid, and one without terms reads no panel.
-        _ if product.depth == 0 => unsafe { blocks::multiply::<V>(product, Panels::NONE) },
+        _ if product.depth == 0 => unsafe { blocks::multiply::<V, false>(product, Panels::NONE) },
+        _ if product.rounds => {
+            // SAFETY: the product is valid and not empty, and the kernel was chosen for this CPU.
+            unsafe { bf16_kernel().multiply(in_f32(product)) }
+        }
         Right::Panels { first, stride, stored } => {
             // SAFETY: the product is valid, and these are its panels.
-            unsafe { blocks::multiply::<V>(product, Panels { first, stride, stored }) }
+            unsafe { blocks::multiply::<V, false>(product, Panels { first, stride, stored }) }
         }
-        Right::Unpacked(matrix) if in_place::suits::<V, _>(product, &matrix) => {
+        Right::Unpacked(matrix) if in_place::suits::<V>(product, &matrix) => {
             // SAFETY: the product is valid, this is its right operand, and it suits.
-            unsafe { in_place::multiply::<V, format::Full>(product, &matrix) }
+            unsafe { in_place::multiply::<V>(product, &matrix) }
         }
         Right::Unpacked(matrix) => {
             // SAFETY: the product is valid, and this is its right operand.
-            unsafe { staging::multiply::<V>(product, &matrix) }
+            unsafe { const { Tiling::full::<V>() }.stage::<{ room_for(Stored::Full) }>(product, &matrix) }
         }
-        Right::Integers(weights) if const { size_of::<V::T>() == 4 } => {
-            // SAFETY: a valid product's weights are alive and its rows padded. The only real of 4 bytes is f32.
-            unsafe { (*weights).multiply::<V>(&*std::ptr::from_ref(product).cast()) }
-        }
+        // SAFETY: a valid product's weights are alive and its rows padded, and its vector is of f32 if it is.
+        Right::Integers(weights) if const { size_of::<V::T>() == 4 } => unsafe {
+            (*weights).multiply::<V>(in_f32(product))
+        },
         Right::Integers(_) => unreachable!("only f32 has 8-bit weights"),
     }
+}
+
+/// The same product, whose compute type must be f32.
+fn in_f32<T: 'static>(product: &Product<T>) -> &Product<f32> {
+    (product as &dyn std::any::Any).downcast_ref().expect("only f32 has narrower arithmetic")
 }
 
 /// The fields of [`Right::Panels`].
@@ -180,6 +260,6 @@ impl Panels {
     /// Where `term` of panel `line` is.
     #[inline(always)]
     fn at(self, line: usize, term: usize) -> *const u8 {
-        self.first.wrapping_add(line * self.stride + term * self.stored.line_bytes())
+        self.first.wrapping_add(line * self.stride + term * self.stored.term_bytes())
     }
 }

@@ -2,31 +2,25 @@
 
 use std::ops::Range;
 
-use super::format::{Format, Full};
-use super::lanes;
+use super::format::{Format, with_format};
+use super::{Unpacked, lanes};
 use crate::buffer::LINE;
 use crate::rows::Rows;
-use crate::simd::{Vector, prefetch};
+use crate::simd::{Vector, enabled, prefetch};
 
 /// How many rows ahead a straight matrix is fetched. The CPU does not follow short pieces of long rows by itself.
 const ROWS_AHEAD: usize = 16;
 
-/// A right operand as its owner stores it.
-#[derive(Clone, Copy)]
-pub(crate) enum Unpacked<T> {
-    /// `[gates * units, depth]`, as the forward pass meets weights. It is strided. Each gate is padded to whole lines.
-    Transposed { rows: Rows<T>, units: usize },
-    /// `[depth, columns]`, padded to whole lines.
-    Straight { rows: Rows<T>, columns: usize },
-}
+/// [`pack`], for some vector and form of panel.
+pub(crate) type Pack<T> = unsafe fn(&Unpacked<T>, Range<usize>, Range<usize>, Rows<T>);
 
-/// The rows of a transposed matrix from the first of `line` on, and how many of them there are.
-#[inline(always)]
-pub(super) fn rows_of_line<E>(rows: Rows<E>, units: usize, line: usize, lanes: usize) -> (Rows<E>, usize) {
-    let per_gate = units.div_ceil(lanes);
-    let (gate, first) = if line < per_gate { (0, line * lanes) } else { (line / per_gate, line % per_gate * lanes) };
-    (rows.down(gate * units + first), units - first)
-}
+// What each line of a panel holds. A const parameter cannot be an enum.
+/// One term, in the compute type.
+pub(crate) const TERMS: u8 = 0;
+/// Two terms, rounded to bf16 by ordinary instructions.
+pub(crate) const PAIRS: u8 = 1;
+/// The same bits, from the instruction for them.
+pub(crate) const CONVERTED_PAIRS: u8 = 2;
 
 /// Fetches the rows of a transposed matrix that are used next, in the order of memory. The CPU follows that more
 /// easily than the squares, each of which takes a little from many rows.
@@ -59,51 +53,80 @@ impl Lookahead {
     }
 }
 
-/// Writes `matrix[depth, lines]` as panels, one to each row of `panels`. Padding is zero.
+/// Writes `matrix[depth, lines]` as panels that hold `HOLD`, one to each row of `panels`. Padding is zero.
 ///
 /// # Safety
-/// That part of `matrix` is readable, and `lines.len()` panels of `depth.len()` lines are writable.
-pub(crate) unsafe fn pack<V: Vector>(
+/// That part of `matrix` is readable. `lines.len()` panels are writable, with a line for each term or pair of `depth`.
+/// Pairs need a vector of f32, and converted ones a CPU with its bf16 instructions.
+pub(crate) unsafe fn pack<V: Vector, const HOLD: u8>(
     matrix: &Unpacked<V::T>,
     lines: Range<usize>,
     depth: Range<usize>,
     panels: Rows<V::T>,
 ) {
-    V::enabled(
-        #[inline(always)]
-        // SAFETY: the three functions have the same contract.
-        move || unsafe {
-            match *matrix {
-                Unpacked::Straight { rows, columns } => straight::<V, Full>(rows, columns, lines, depth, panels),
-                Unpacked::Transposed { rows, units } => transposed::<V, Full>(rows, units, lines, depth, panels),
+    let &Unpacked { elements, columns, transposed: is_transposed } = matrix;
+    // SAFETY: the three functions have the same contract, which includes the instructions.
+    with_format!(elements, V::T, |rows: F| unsafe {
+        enabled!(V, HOLD == CONVERTED_PAIRS, {
+            if is_transposed {
+                transposed::<V, F, HOLD>(rows, columns, lines, depth, panels)
+            } else {
+                straight::<V, F, HOLD>(rows, columns, lines, depth, panels)
             }
-        },
-    );
+        })
+    })
+}
+
+const fn terms_per_line(hold: u8) -> usize {
+    if hold == TERMS { 1 } else { 2 }
+}
+
+/// What a line holds of a term and, if it is to hold a pair, of the next one.
+///
+/// # Safety
+/// For converted pairs, this CPU has the vector's bf16 instructions.
+#[inline(always)]
+unsafe fn held<V: Vector, const HOLD: u8>(term: V, next: impl FnOnce() -> V) -> V {
+    match HOLD {
+        TERMS => term,
+        PAIRS => term.pair(next()),
+        // SAFETY: this CPU has the instruction.
+        _ => unsafe { term.convert_pair(next()) },
+    }
 }
 
 /// # Safety
 /// That of [`pack`].
 #[inline(always)]
-unsafe fn straight<V: Vector, F: Format>(
+unsafe fn straight<V: Vector, F: Format, const HOLD: u8>(
     rows: Rows<F::Element<V::T>>,
     columns: usize,
     lines: Range<usize>,
     depth: Range<usize>,
     panels: Rows<V::T>,
 ) {
-    let lanes = lanes::<V::T>();
+    let (lanes, step) = (lanes::<V::T>(), terms_per_line(HOLD));
+    // SAFETY: the row is one of `depth`. This is only called if there is one.
+    let row = |k: usize| unsafe { rows.at(k.min(depth.end - 1)) };
     // A few panels at a time, so that both the reads and the writes are a few streams.
     for first in lines.clone().step_by(4) {
-        for k in depth.clone() {
-            // SAFETY: both rows are within `depth`.
-            let (row, ahead) = unsafe { (rows.at(k), rows.at((k + ROWS_AHEAD).min(depth.end - 1))) };
+        for (index, k) in depth.clone().step_by(step).enumerate() {
+            let (terms, next_terms) = (row(k), row(k + 1));
+            let ahead = [row(k + ROWS_AHEAD), row(k + 1 + ROWS_AHEAD)];
+            let next_end = if k + 1 < depth.end { columns } else { 0 };
             for line in first..lines.end.min(first + 4) {
-                prefetch(ahead.wrapping_add(line * lanes).cast());
+                ahead[..step].iter().for_each(|row| prefetch(row.wrapping_add(line * lanes).cast()));
                 for lane in (0..lanes).step_by(V::LANES) {
-                    // SAFETY: the load stops at the row's end, and the store is to term `k` of this line's panel.
+                    let column = line * lanes + lane;
+                    // SAFETY: the loads stop at the rows' end, and the store is to these terms' line of their panel.
                     unsafe {
-                        let to = panels.at(line - lines.start).add((k - depth.start) * lanes + lane);
-                        F::load_within::<V>(row, line * lanes + lane, columns).store(to);
+                        let to = panels.at(line - lines.start).add(index * lanes + lane);
+                        held::<V, HOLD>(
+                            F::load_within(terms, column, columns),
+                            #[inline(always)]
+                            || F::load_within(next_terms, column, next_end),
+                        )
+                        .store(to);
                     }
                 }
             }
@@ -114,29 +137,28 @@ unsafe fn straight<V: Vector, F: Format>(
 /// # Safety
 /// That of [`pack`].
 #[inline(always)]
-unsafe fn transposed<V: Vector, F: Format>(
+unsafe fn transposed<V: Vector, F: Format, const HOLD: u8>(
     rows: Rows<F::Element<V::T>>,
-    units: usize,
+    columns: usize,
     lines: Range<usize>,
     depth: Range<usize>,
     panels: Rows<V::T>,
 ) {
-    let lanes = lanes::<V::T>();
+    let (lanes, side) = (lanes::<V::T>(), F::PER_LANE * V::LANES);
     for line in lines.clone() {
-        let (rows, height) = rows_of_line(rows, units, line, lanes);
-        let mut lookahead = Lookahead::new(rows.down(lanes).right(depth.start), depth.len());
-        for k in depth.clone().step_by(V::LANES) {
-            lookahead.fetch(lanes * V::LANES * size_of::<F::Element<V::T>>());
+        let mut lookahead = Lookahead::new(rows.down((line + 1) * lanes).right(depth.start), depth.len());
+        for k in depth.clone().step_by(side) {
+            lookahead.fetch(lanes * side * size_of::<F::Element<V::T>>());
             for lane in (0..lanes).step_by(V::LANES) {
-                let from = rows.down(lane).right(k);
-                let (height, width) = (height.saturating_sub(lane), depth.end - k);
+                let from = rows.down(line * lanes + lane).right(k);
+                let (height, width) = (columns.saturating_sub(line * lanes + lane), depth.end - k);
                 // SAFETY: `from` has `height` rows and `width` terms, which are the last `width` of this line's panel.
                 unsafe {
-                    let to = panels.at(line - lines.start).add((k - depth.start) * lanes + lane);
-                    if height >= V::LANES && width >= V::LANES {
-                        store_square::<V, F>(from, V::LANES, V::LANES, to);
+                    let to = panels.at(line - lines.start).add((k - depth.start) / terms_per_line(HOLD) * lanes + lane);
+                    if height >= V::LANES && width >= side {
+                        store_square::<V, F, HOLD>(from, V::LANES, side, to);
                     } else {
-                        store_square::<V, F>(from, height, width, to);
+                        store_square::<V, F, HOLD>(from, height, width, to);
                     }
                 }
             }
@@ -147,15 +169,24 @@ unsafe fn transposed<V: Vector, F: Format>(
 /// Writes the columns of the square at the corner of `from`, which is `[height, width]`, to successive lines.
 ///
 /// # Safety
-/// `from` is readable, and a vector is writable in each of `width` lines from `to`.
+/// That of [`pack`], where `from` is the matrix and `to` is in a panel with room for `width` more terms.
 #[inline(always)]
-unsafe fn store_square<V: Vector, F: Format>(from: Rows<F::Element<V::T>>, height: usize, width: usize, to: *mut V::T) {
+unsafe fn store_square<V: Vector, F: Format, const HOLD: u8>(
+    from: Rows<F::Element<V::T>>,
+    height: usize,
+    width: usize,
+    to: *mut V::T,
+) {
     // SAFETY: all of `from` is readable.
     let square = unsafe { F::square::<V>(from, height, width) };
-    unrolled!(term in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] below V::LANES => {
+    unrolled!(index in terms below F::PER_LANE * V::LANES / terms_per_line(HOLD) => {
+        let term = index * terms_per_line(HOLD);
         if term < width {
-            // SAFETY: it is one of the `width` lines.
-            unsafe { square[term].store(to.add(term * lanes::<V::T>())) };
+            // SAFETY: the line is that of one of the `width` terms.
+            unsafe {
+                held::<V, HOLD>(F::column(&square, term), #[inline(always)] || F::column(&square, term + 1))
+                    .store(to.add(index * lanes::<V::T>()));
+            }
         }
     });
 }

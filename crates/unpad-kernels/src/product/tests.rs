@@ -8,7 +8,8 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::*;
 use crate::kernels::Kernels;
-use crate::{Buffer, Level, Real};
+use crate::simd::bf16_kernels;
+use crate::{Level, Real};
 
 const SEEDS: u64 = 300;
 
@@ -155,7 +156,8 @@ impl<T: Real> Case<T> {
             right,
             start: start_rows,
             out: out_rows,
-            backwards: dice.coin(),
+            order: Order::alternating(dice.below(2)),
+            rounds: false,
         });
         let shape = (self.rows, self.depth, self.width, self.lines);
         assert_same(&out.values, &expected.values, &format!("{name}, {shape:?}"));
@@ -185,57 +187,103 @@ fn on_every_level(test: impl Fn(&mut Dice, Level, &str)) {
     }
 }
 
-/// An unpacked `[depth, width]`, straight or transposed.
+/// Calls `test` for each seed with each bf16 kernel.
+fn with_every_bf16_kernel(test: impl Fn(&mut Dice, &Bf16Kernel, &str)) {
+    for (index, kernel) in bf16_kernels().iter().enumerate() {
+        (0..SEEDS)
+            .for_each(|seed| test(&mut Dice::new(seed), kernel, &format!("{} {index}, seed {seed}", kernel.name)));
+    }
+}
+
+fn rounded(value: f32) -> f32 {
+    bf16::from_f32(value).to_f32()
+}
+
+enum Values<T> {
+    Full(Table<T>),
+    F16(Table<f16>),
+    Bf16(Table<bf16>),
+}
+
+/// An unpacked `[depth, width]`, straight or transposed, in any format that `T` takes.
 struct Matrix<T> {
-    table: Table<T>,
+    values: Values<T>,
     width: usize,
     transposed: bool,
 }
 
 impl<T: Real> Matrix<T> {
     fn new(dice: &mut Dice, depth: usize, width: usize) -> Self {
+        Self::of(dice, depth, width, Dice::number)
+    }
+
+    fn of(dice: &mut Dice, depth: usize, width: usize, number: fn(&mut Dice) -> f64) -> Self {
         let transposed = dice.coin();
-        Self { table: Table::random(dice, if transposed { [width, depth] } else { [depth, width] }), width, transposed }
+        let shape = if transposed { [width, depth] } else { [depth, width] };
+        let values = match dice.below(if size_of::<T>() == 4 { 3 } else { 1 }) {
+            0 => Values::Full(Table::new(dice, shape, T::nan(), |dice| T::from_f64(number(dice)))),
+            1 => Values::F16(Table::new(dice, shape, f16::NAN, |dice| f16::from_f64(number(dice)))),
+            _ => Values::Bf16(Table::new(dice, shape, bf16::NAN, |dice| bf16::from_f64(number(dice)))),
+        };
+        Self { values, width, transposed }
     }
 
     /// Zero beyond its width.
     fn get(&self, k: usize, column: usize) -> T {
-        match self.transposed {
+        let (row, index) = if self.transposed { (column, k) } else { (k, column) };
+        match &self.values {
             _ if column >= self.width => T::zero(),
-            true => self.table.get(column, k),
-            false => self.table.get(k, column),
+            Values::Full(table) => table.get(row, index),
+            Values::F16(table) => T::from_f64(table.get(row, index).to_f32_const().into()),
+            Values::Bf16(table) => T::from_f64(table.get(row, index).to_f32().into()),
         }
     }
 
     fn unpacked(&mut self, dice: &mut Dice) -> Unpacked<T> {
-        if self.transposed {
-            Unpacked::Transposed { rows: self.table.rows(false), units: self.width }
-        } else {
-            Unpacked::Straight { rows: self.table.rows(dice.coin()), columns: self.width }
-        }
+        let listed = !self.transposed && dice.below(3) == 0;
+        let elements = match &mut self.values {
+            Values::Full(table) => Elements::Full(table.rows(listed)),
+            Values::F16(table) => Elements::F16(table.rows(listed)),
+            Values::Bf16(table) => Elements::Bf16(table.rows(listed)),
+        };
+        Unpacked { elements, columns: self.width, transposed: self.transposed }
     }
 }
 
-fn check_packing<T: Real>(dice: &mut Dice, level: Level, name: &str) {
+/// `lane` gives what a panel holds of the `per_line` terms of one line and column.
+fn check_packing<T: Real>(dice: &mut Dice, pack: Pack<T>, per_line: usize, lane: fn(&[T]) -> T, name: &str) {
+    // Ties, and the numbers that rounding must not turn into others.
+    let number = |dice: &mut Dice| match dice.below(20) {
+        0 => [1.0 + 1.0 / 256.0, -1.0 - 3.0 / 256.0, f64::INFINITY, f32::MAX.into(), f64::NAN][dice.below(5)],
+        _ => dice.number(),
+    };
     let (depth, width, lanes) = (dice.size(&[4, 100]), dice.size(&[4, 150]), lanes::<T>());
-    let mut matrix = Matrix::<T>::new(dice, depth, width);
+    let mut matrix = Matrix::<T>::of(dice, depth, width, number);
     let (lines, terms) = (dice.part(width.div_ceil(lanes)), dice.part(depth));
-    let mut panels = Table::<T>::random(dice, [lines.len(), terms.len() * lanes]);
+    let length = terms.len().div_ceil(per_line) * lanes;
+    let mut panels = Table::<T>::random(dice, [lines.len(), length]);
     let mut expected = panels.clone();
     for (panel, line) in expected.values.chunks_mut(expected.stride).zip(lines.clone()) {
-        for (index, value) in panel[..terms.len() * lanes].iter_mut().enumerate() {
-            *value = matrix.get(terms.start + index / lanes, line * lanes + index % lanes);
+        for (index, value) in panel[..length].iter_mut().enumerate() {
+            let (first, column) = (terms.start + index / lanes * per_line, line * lanes + index % lanes);
+            let term = |k: usize| if k < terms.end { matrix.get(k, column) } else { T::zero() };
+            *value = lane(&[term(first), term(first + 1)]);
         }
     }
-    // SAFETY: the matrix has these lines and terms, and the panels were sized for them.
-    unsafe { (Kernels::at(level).pack)(&matrix.unpacked(dice), lines, terms, panels.rows(false)) };
+    // SAFETY: the matrix has these lines and terms, the panels were sized for them, and this CPU runs the kernel.
+    unsafe { pack(&matrix.unpacked(dice), lines, terms, panels.rows(false)) };
     assert_same(&panels.values, &expected.values, name);
+}
+
+fn pair(terms: &[f32]) -> f32 {
+    f32::from_bits(rounded(terms[0]).to_bits() | rounded(terms[1]).to_bits() >> 16)
 }
 
 #[test]
 fn packing_moves_each_element_to_its_place_and_pads_with_zeros() {
-    on_every_level(check_packing::<f32>);
-    on_every_level(check_packing::<f64>);
+    on_every_level(|dice, level, name| check_packing::<f32>(dice, Kernels::at(level).pack, 1, |terms| terms[0], name));
+    on_every_level(|dice, level, name| check_packing::<f64>(dice, Kernels::at(level).pack, 1, |terms| terms[0], name));
+    with_every_bf16_kernel(|dice, kernel, name| check_packing(dice, kernel.pack(), 2, pair, name));
 }
 
 fn check_unpacked<T: Real>(dice: &mut Dice, level: Level, name: &str) {
@@ -254,18 +302,37 @@ fn products_with_unpacked_matrices_have_the_bits_of_the_scalar_sum() {
     on_every_level(check_unpacked::<f64>);
 }
 
-/// With panels of `E`, which are filled here by `narrow` and read by `widen`.
-fn check_panels<T: Real, E: bytemuck::Pod>(stored: Stored, narrow: fn(T) -> E, widen: fn(E) -> T) {
+/// `matrix` in panels that hold `stored`, and the bytes from one to the next.
+fn panels_of<T: Real>(matrix: &Matrix<T>, depth: usize, stored: Stored) -> (Vec<u8>, usize) {
+    let (lanes, stride) = (lanes::<T>(), stored.panel_bytes(depth));
+    let mut bytes = Vec::new();
+    for line in 0..matrix.width.div_ceil(lanes) {
+        for k in (0..depth).step_by(if stored == Stored::Bf16 { 2 } else { 1 }) {
+            for column in line * lanes..(line + 1) * lanes {
+                let term = |k: usize| if k < depth { matrix.get(k, column).into_f64() as f32 } else { 0.0 };
+                match stored {
+                    Stored::Full => bytes.extend(bytemuck::bytes_of(&matrix.get(k, column))),
+                    Stored::F16 => bytes.extend(f16::from_f32(term(k)).to_ne_bytes()),
+                    Stored::Bf16 => bytes.extend(pair(&[term(k), term(k + 1)]).to_ne_bytes()),
+                }
+            }
+        }
+        // These bytes are NaN in every format.
+        bytes.resize((line + 1) * stride, 0xff);
+    }
+    (bytes, stride)
+}
+
+/// `narrow` is what storing does to a number.
+fn check_panels<T: Real>(stored: Stored, narrow: fn(T) -> T) {
     on_every_level(|dice, level, name| {
         let padded = dice.coin();
         let case = Case::<T>::new(dice, padded, false);
-        let (lanes, left) = (lanes::<T>(), case.left());
-        let stride = (case.depth + dice.below(3)) * lanes;
-        let mut panels = Buffer::<E>::zeroed(case.width.div_ceil(lanes) * stride).unwrap();
-        panels.fill_with(|| narrow(dice.number()));
-        let get = |k: usize, column: usize| widen(panels[column / lanes * stride + k * lanes + column % lanes]);
-        let right = Right::Panels { first: panels.as_ptr().cast(), stride: stride * size_of::<E>(), stored };
-        let scalar = |start, row: usize, column| ordered_sum(level, start, &left[row], |k| get(k, column));
+        let (left, matrix) = (case.left(), Matrix::new(dice, case.depth, case.width));
+        let (panels, stride) = panels_of(&matrix, case.depth, stored);
+        let right = Right::Panels { first: panels.as_ptr(), stride, stored };
+        let scalar =
+            |start, row: usize, column| ordered_sum(level, start, &left[row], |k| narrow(matrix.get(k, column)));
         // SAFETY: `check` sizes the other operands for these panels, which outlive the call.
         case.check(dice, right, |product| unsafe { (Kernels::at(level).multiply)(product) }, scalar, name);
     });
@@ -273,8 +340,43 @@ fn check_panels<T: Real, E: bytemuck::Pod>(stored: Stored, narrow: fn(T) -> E, w
 
 #[test]
 fn products_with_panels_have_the_bits_of_the_scalar_sum() {
-    check_panels::<f32, _>(Stored::Full, |value| value, |value| value);
-    check_panels::<f64, _>(Stored::Full, |value| value, |value| value);
-    check_panels(Stored::F16, f16::from_f32, f16::to_f32);
-    check_panels(Stored::Bf16, bf16::from_f32, bf16::to_f32);
+    check_panels::<f32>(Stored::Full, |value| value);
+    check_panels::<f64>(Stored::Full, |value| value);
+    check_panels(Stored::F16, |value| f16::from_f32_const(value).to_f32_const());
+    check_panels(Stored::Bf16, rounded);
+}
+
+/// Every kernel but AMX's sums in the one order. Intel does not promise an order for that, so it gets small whole
+/// numbers, whose sums are exact in any.
+#[test]
+fn products_in_bf16_have_the_bits_of_the_scalar_sum_of_rounded_operands() {
+    let whole = |dice: &mut Dice| dice.below(15) as f64 - 7.0;
+    with_every_bf16_kernel(|dice, kernel, name| {
+        let (padded, is_packed) = (dice.coin(), dice.coin());
+        let transposed = !is_packed && dice.coin();
+        let mut case = match dice.below(30) {
+            // More than one block of rows and of terms, and more terms than one row's room.
+            0 => Case::sized(dice, [150, 1100, 5], padded, transposed),
+            1 => Case::sized(dice, [2, 36_001, 3], padded, transposed),
+            _ => Case::<f32>::new(dice, padded, transposed),
+        };
+        if case.depth == 0 {
+            return;
+        }
+        let mut matrix =
+            Matrix::of(dice, case.depth, case.width, if kernel.name == "amx" { whole } else { Dice::number });
+        if kernel.name == "amx" {
+            // The factor is one that rounding must take away.
+            case.left.values.iter_mut().for_each(|value| *value = (*value * 7.0).round() * 1.001);
+        }
+        let (panels, stride) = panels_of(&matrix, if is_packed { case.depth } else { 0 }, Stored::Bf16);
+        let packed = Right::Panels { first: panels.as_ptr(), stride, stored: Stored::Bf16 };
+        let right = if is_packed { packed } else { Right::Unpacked(matrix.unpacked(dice)) };
+        let left = Vec::from_iter(case.left().into_iter().map(|row| Vec::from_iter(row.into_iter().map(rounded))));
+        let scalar = |start, row: usize, column| {
+            ordered_sum(Level::Portable, start, &left[row], |k| rounded(matrix.get(k, column)))
+        };
+        // SAFETY: `check` sizes the other operands for this one, which outlives the call. This CPU runs the kernel.
+        case.check(dice, right, |product| unsafe { kernel.multiply(product) }, scalar, name);
+    });
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::{Stored, lanes, stride_of, vectors};
 use crate::buffer::LINE;
 use crate::rows::Rows;
-use crate::simd::{Vector, prefetch};
+use crate::simd::{Vector, enabled, opaque, prefetch};
 
 /// A stack of tiles of one shape over one block of panels. Columns and depth count from that block's corner.
 ///
@@ -41,16 +41,28 @@ const FULL: u8 = 0;
 const F16: u8 = 1;
 const BF16: u8 = 2;
 const TRANSPOSED: u8 = 3;
+/// Both operands hold pairs, for the vector's dot product.
+const PAIRS: u8 = 4;
 
 impl<T: Copy> Strip<T> {
     /// Computes its tiles, each of `rows` rows and `lines` lines.
     ///
     /// # Safety
     /// It is valid for that shape, with panels that hold `stored` and a left operand that is `transposed` or not.
+    /// If `DOT`, both hold pairs instead, and this CPU has the vector's bf16 instructions.
     #[inline(always)]
-    pub unsafe fn run<V: Vector<T = T>>(&self, rows: usize, lines: usize, stored: Stored, transposed: bool) {
+    pub unsafe fn run<V: Vector<T = T>, const DOT: bool>(
+        &self,
+        rows: usize,
+        lines: usize,
+        stored: Stored,
+        transposed: bool,
+    ) {
         // SAFETY: each arm reads the operands as the caller says that they are.
         unsafe {
+            if const { DOT } {
+                return self.shaped::<V, PAIRS>(rows, lines);
+            }
             match stored {
                 Stored::Full if transposed => self.shaped::<V, TRANSPOSED>(rows, lines),
                 Stored::Full => self.shaped::<V, FULL>(rows, lines),
@@ -73,8 +85,10 @@ impl<T: Copy> Strip<T> {
             ($($rows:literal: $($lines:literal)*;)*) => {
                 match (rows, lines) {
                     $($(($rows, $lines) if const { $lines <= V::SHAPES.lines[$rows - 1] } => {
-                        // SAFETY: the constants are the shape that it is valid for.
-                        V::enabled(#[inline(always)] || unsafe { self.tiles::<V, $rows, $lines, READ>() })
+                        // SAFETY: the constants are the shape that it is valid for, and pairs imply their instruction.
+                        unsafe {
+                            enabled!(V, READ == PAIRS, self.tiles::<V, $rows, $lines, READ>())
+                        }
                     })*)*
                     _ => unreachable!("no tile of {rows} rows and {lines} lines"),
                 }
@@ -146,7 +160,8 @@ impl<T: Copy> Strip<T> {
         ahead: *const u8,
     ) -> Sums<V, ROWS, LINES> {
         let parts = vectors::<V>();
-        let line_bytes = if READ == F16 || READ == BF16 { LINE / 2 } else { LINE };
+        let line_bytes = if READ == F16 { LINE / 2 } else { LINE };
+        let panel_lines = if READ == BF16 || READ == PAIRS { self.depth.div_ceil(2) } else { self.depth };
         let step = if READ == TRANSPOSED { stride_of(self.left) } else { 1 };
         let mut left = [std::ptr::null::<T>(); ROWS];
         for row in 0..ROWS {
@@ -155,26 +170,42 @@ impl<T: Copy> Strip<T> {
             left[row] = unsafe { row_first.at(0) };
         }
         let mut sums = [[[V::zero(); 4]; LINES]; ROWS];
-        for k in 0..self.depth {
+        // Adds element `$k` of each row, times what `$read` makes of each vector of the panels' line at `$first`.
+        macro_rules! add {
+            ($k:expr, $first:expr, |$at:ident| $read:expr) => {{
+                let first: *const u8 = $first;
+                // SAFETY: each row has that element and each panel that whole line, and pairs imply their instruction.
+                unsafe {
+                    add_products::<V, ROWS, LINES, READ>(
+                        &mut sums,
+                        #[inline(always)]
+                        |row| V::splat(*left[row].add($k * step)),
+                        #[inline(always)]
+                        |line, part| {
+                            let $at = first.add(line * self.stride + part * (line_bytes / parts));
+                            $read
+                        },
+                    )
+                }
+            }};
+        }
+        for k in 0..panel_lines {
             if ROWS >= 4 {
                 prefetch(ahead.wrapping_add(k * line_bytes));
             }
-            add_term(
-                &mut sums,
-                #[inline(always)]
-                // SAFETY: each of the tile's rows has `depth` terms.
-                |row| V::splat(unsafe { *left[row].add(k * step) }),
-                #[inline(always)]
-                // SAFETY: each of the tile's panels has `depth` whole lines.
-                |line, part| unsafe {
-                    let at = self.panels.add(line * self.stride + k * line_bytes + part * (line_bytes / parts));
-                    match READ {
-                        F16 => V::load_f16(at.cast()),
-                        BF16 => V::load_bf16(at.cast()),
-                        _ => V::load(at.cast()),
-                    }
-                },
-            );
+            let line = self.panels.wrapping_add(k * line_bytes);
+            if const { READ == F16 } {
+                add!(k, line, |at| V::load_f16(at.cast()));
+            } else if const { READ == BF16 } {
+                add!(2 * k, line, |at| V::load(at.cast()).upper());
+                if 2 * k + 1 == self.depth {
+                    break;
+                }
+                // The line is loaded again, since there are no registers to keep it in.
+                add!(2 * k + 1, opaque(line), |at| V::load(at.cast()).lower());
+            } else {
+                add!(k, line, |at| V::load(at.cast()));
+            }
         }
         sums
     }
@@ -215,14 +246,27 @@ impl<T: Copy> Strip<T> {
     }
 }
 
-/// Adds one term to each sum: `left` of its row times `right` of its line and part.
+/// Adds to each sum `left` of its row times `right` of its line and part.
+///
+/// # Safety
+/// For `PAIRS`, this CPU has the vector's bf16 instructions.
 #[inline(always)]
-fn add_term<V: Vector, const ROWS: usize, const LINES: usize>(
+unsafe fn add_products<V: Vector, const ROWS: usize, const LINES: usize, const READ: u8>(
     sums: &mut Sums<V, ROWS, LINES>,
     left: impl Fn(usize) -> V,
     right: impl Fn(usize, usize) -> V,
 ) {
     let parts = vectors::<V>();
+    macro_rules! add {
+        ($sum:expr, $left:expr, $right:expr) => {
+            if const { READ == PAIRS } {
+                // SAFETY: this CPU has the instruction.
+                $sum = unsafe { $left.dot($right, $sum) };
+            } else {
+                $sum = $left.mul_add($right, $sum);
+            }
+        };
+    }
     // Whichever operand needs fewer registers is held, and the other streams past it.
     if const { ROWS < LINES * vectors::<V>() } {
         let mut held = [V::zero(); ROWS];
@@ -233,7 +277,7 @@ fn add_term<V: Vector, const ROWS: usize, const LINES: usize>(
             for part in 0..parts {
                 let right = right(line, part);
                 for row in 0..ROWS {
-                    sums[row][line][part] = held[row].mul_add(right, sums[row][line][part]);
+                    add!(sums[row][line][part], held[row], right);
                 }
             }
         }
@@ -248,7 +292,7 @@ fn add_term<V: Vector, const ROWS: usize, const LINES: usize>(
             let left = left(row);
             for line in 0..LINES {
                 for part in 0..parts {
-                    sums[row][line][part] = left.mul_add(held[line][part], sums[row][line][part]);
+                    add!(sums[row][line][part], left, held[line][part]);
                 }
             }
         }

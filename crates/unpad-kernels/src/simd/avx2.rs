@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{MAX_LANES, Vector};
+use super::{MAX_LANES, Pairs, Vector};
 use crate::product::Shapes;
 
 vector_type!(F32(__m256): _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
@@ -122,3 +122,18 @@ impl Vector for F64 {
         Self(detected!(_mm256_castsi256_pd(_mm256_slli_epi64::<52>(_mm256_castpd_si256(self.0)))))
     }
 }
+
+// SAFETY: it is one register, of which any bits are a value.
+unsafe impl Pairs for F32 {
+    #[inline(always)]
+    fn upper(self) -> Self {
+        Self(detected!(_mm256_and_ps(self.0, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)))))
+    }
+    #[inline(always)]
+    fn lower(self) -> Self {
+        Self(detected!(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(self.0)))))
+    }
+}
+
+// SAFETY: it is one register, of which any bits are a value.
+unsafe impl Pairs for F64 {}

@@ -1,8 +1,9 @@
 //! AVX-512: 32 registers of 64 bytes.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
-use super::{MAX_LANES, Vector};
+use super::{MAX_LANES, Pairs, Vector};
 use crate::product::Shapes;
 
 vector_type!(F32(__m512): _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
@@ -126,3 +127,53 @@ impl Vector for F64 {
         })
     }
 }
+
+// SAFETY: it is one register, of which any bits are a value.
+unsafe impl Pairs for F32 {
+    #[inline(always)]
+    fn upper(self) -> Self {
+        Self(detected!(_mm512_and_ps(self.0, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff)))))
+    }
+    #[inline(always)]
+    fn lower(self) -> Self {
+        Self(detected!(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)))))
+    }
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi2,avx512bf16")]
+    #[inline(never)]
+    unsafe fn with_bf16(work: impl FnOnce()) {
+        work();
+    }
+    #[inline(always)]
+    unsafe fn convert_pair(self, second: Self) -> Self {
+        // The conversion leaves `second` in elements 0 to 15, and `self` after them.
+        const ORDER: [u16; 32] = {
+            let (mut order, mut index) = ([0; 32], 0);
+            while index < 32 {
+                order[index] = (index / 2 + index % 2 * 16) as u16;
+                index += 1;
+            }
+            order
+        };
+        // SAFETY: this CPU has the instruction, and any 64 bytes are a register.
+        unsafe {
+            let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(self.0, second.0));
+            Self(_mm512_castsi512_ps(_mm512_permutexvar_epi16(transmute::<[u16; 32], __m512i>(ORDER), halves)))
+        }
+    }
+    #[inline(always)]
+    unsafe fn convert_neighbours(self, next: Self) -> Self {
+        // SAFETY: this CPU has the instruction, and any 64 bytes are a register.
+        unsafe {
+            let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(next.0, self.0));
+            Self(_mm512_castsi512_ps(_mm512_rol_epi32::<16>(halves)))
+        }
+    }
+    #[inline(always)]
+    unsafe fn dot(self, other: Self, sum: Self) -> Self {
+        // SAFETY: this CPU has the instruction, and any 64 bytes are a register.
+        Self(unsafe { _mm512_dpbf16_ps(sum.0, transmute::<Self, __m512bh>(self), transmute::<Self, __m512bh>(other)) })
+    }
+}
+
+// SAFETY: it is one register, of which any bits are a value.
+unsafe impl Pairs for F64 {}

@@ -16,15 +16,17 @@ pub enum Level {
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
+    /// AVX-512, with AMX for products in bf16 and 8 bits. It has not run on hardware, so only `UNPAD_SIMD` picks it.
+    Amx,
 }
 
 impl Level {
     /// Slowest first.
-    pub(crate) const ALL: [Self; 4] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512];
+    pub(crate) const ALL: [Self; 5] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512, Self::Amx];
 
     /// Its name in the `UNPAD_SIMD` environment variable.
     pub fn name(self) -> &'static str {
-        ["portable", "neon", "avx2", "avx512"][self as usize]
+        ["portable", "neon", "avx2", "avx512", "amx"][self as usize]
     }
 
     pub(crate) fn is_available(self) -> bool {
@@ -40,6 +42,12 @@ impl Level {
             Self::Avx512 => {
                 let extensions = has!("avx512bw") && has!("avx512dq") && has!("avx512vl") && has!("bmi2");
                 Self::Avx2.is_available() && has!("avx512f") && extensions
+            }
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Self::Amx => {
+                let is_wanted = std::env::var_os("UNPAD_SIMD").is_some_and(|wanted| wanted == self.name());
+                let vectors = Self::Avx512.is_available() && has!("avx512bf16") && has!("avx512vnni");
+                is_wanted && vectors && super::amx::hardware::request()
             }
             _ => false,
         }
@@ -71,7 +79,9 @@ macro_rules! kernels {
         pub(crate) fn $function(level: Level) -> &'static Kernels<$t> {
             match level {
                 #[cfg(target_arch = "x86_64")]
-                Level::Avx512 if level.is_available() => const { &Kernels::of::<super::avx512::$vector>() },
+                Level::Avx512 | Level::Amx if Level::Avx512.is_available() => {
+                    const { &Kernels::of::<super::avx512::$vector>() }
+                }
                 #[cfg(target_arch = "x86_64")]
                 Level::Avx2 if level.is_available() => const { &Kernels::of::<super::avx2::$vector>() },
                 #[cfg(target_arch = "aarch64")]

@@ -51,21 +51,30 @@ macro_rules! transpose_fours {
     };
 }
 
+#[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
+pub(crate) mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bf16;
 mod float_mode;
 mod level;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod pairs;
 mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+pub(crate) use bf16::bf16_kernel;
+#[cfg(test)]
+pub(crate) use bf16::bf16_kernels;
+pub use bf16::bf16_level;
 pub(crate) use float_mode::FloatMode;
 pub use level::{Level, level};
 pub(crate) use level::{kernels_f32, kernels_f64};
+pub(crate) use pairs::{Pairs, enabled};
 
 use crate::Real;
 use crate::product::Shapes;
@@ -75,7 +84,7 @@ pub(crate) const MAX_LANES: usize = 16;
 
 /// One SIMD register.
 pub(crate) trait Vector:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+    Pairs + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     type T: Real;
     const LANES: usize = size_of::<Self>() / size_of::<Self::T>();
@@ -153,13 +162,13 @@ pub(crate) trait Vector:
     /// The first `count` lanes, and zeros.
     ///
     /// # Safety
-    /// `count` is less than `LANES`, and that many elements are readable.
+    /// `count` is less than `LANES`, and that many elements are readable. No load needs them aligned.
     #[inline(always)]
     unsafe fn load_part(from: *const Self::T, count: usize) -> Self {
         let mut lanes = [Self::T::default(); MAX_LANES];
         // SAFETY: only `count` elements are read, and `lanes` is as large as any vector.
         unsafe {
-            from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
+            from.cast::<u8>().copy_to_nonoverlapping(lanes.as_mut_ptr().cast(), count * size_of::<Self::T>());
             Self::load(lanes.as_ptr())
         }
     }

@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::Vector;
+use super::{Pairs, Vector};
 use crate::product::Shapes;
 
 vector_type!(F32(float32x4_t): vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
@@ -72,3 +72,18 @@ impl Vector for F64 {
         Self(detected!(vreinterpretq_f64_u64(vshlq_n_u64::<52>(vreinterpretq_u64_f64(self.0)))))
     }
 }
+
+// SAFETY: it is one register, of which any bits are a value.
+unsafe impl Pairs for F32 {
+    #[inline(always)]
+    fn upper(self) -> Self {
+        Self(detected!(vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self.0), vdupq_n_u32(!0xffff)))))
+    }
+    #[inline(always)]
+    fn lower(self) -> Self {
+        Self(detected!(vreinterpretq_f32_u32(vshlq_n_u32::<16>(vreinterpretq_u32_f32(self.0)))))
+    }
+}
+
+// SAFETY: it is one register, of which any bits are a value.
+unsafe impl Pairs for F64 {}

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::Vector;
+use super::{Pairs, Vector};
 use crate::product::Shapes;
 
 #[inline(always)]
@@ -14,6 +14,9 @@ fn lanewise<T: Copy, const N: usize>(op: impl Fn(T, T) -> T) -> impl Fn([T; N], 
 macro_rules! portable {
     ($name:ident: [$t:ty; $lanes:literal]) => {
         vector_type!($name([$t; $lanes]): lanewise(Add::add), lanewise(Sub::sub), lanewise(Mul::mul), lanewise(Div::div));
+
+        // SAFETY: it is 16 bytes of numbers, of which any bits are a value.
+        unsafe impl Pairs for $name {}
 
         impl Vector for $name {
             type T = $t;

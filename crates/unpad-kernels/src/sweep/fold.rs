@@ -58,7 +58,8 @@ impl<T: Real> Direction<'_, T> {
             // temporaries. The frame has all of those, and the phases run in order.
             unsafe {
                 for product in &phase.products {
-                    (kernels.multiply)(&frame.product(product, self.matrices[product.index].right(), Order::FirstLast));
+                    let right = self.matrices[product.index].right();
+                    (kernels.multiply)(&frame.product(product, right, Order::FirstLast, self.rounds));
                 }
                 map::run(kernels, &phase.map, 0..tokens, None, |_| true, locate);
             }

@@ -8,8 +8,8 @@ use super::Plan;
 use super::frame::Frame;
 use super::scratch::{Carver, Region};
 use super::task::{Sweep, Turn};
-use crate::matrix::panel_stride;
-use crate::product::{Order, Product, Right, Stored, Unpacked, lanes, share};
+use crate::matrix::{packer, panel_stride, stored_for};
+use crate::product::{Elements, Order, Product, Right, Unpacked, lanes, share};
 use crate::rows::Rows;
 use crate::{Direction, Real, Schedule};
 
@@ -33,7 +33,8 @@ impl Copies {
             for ((stage, _), matrix) in direction.pass().products().zip(&direction.matrices) {
                 let is_copied = stage == Stage::Step || many_chunks;
                 offsets.push(is_copied.then_some(len));
-                len = len.saturating_add(usize::from(is_copied) * matrix.lines() * panel_stride::<T>(matrix.depth));
+                let stride = panel_stride::<T>(stored_for(direction.rounds), matrix.depth);
+                len = len.saturating_add(usize::from(is_copied) * matrix.lines() * stride);
             }
         }
         Self { offsets, region: carver.region::<T>(plan.groups(), 1, len) }
@@ -78,7 +79,7 @@ impl<T: Real> Seat<'_, T> {
     fn copy_of(self, product: &lower::Product) -> Option<(*mut T, usize)> {
         let (sweep, matrix) = (self.sweep, &self.sweep.direction.matrices[product.index]);
         let offset = (*sweep.copies.offsets.get(product.index)?)?;
-        let stride = panel_stride::<T>(matrix.depth);
+        let stride = panel_stride::<T>(stored_for(sweep.direction.rounds), matrix.depth);
         let copy = sweep.scratch.area(sweep.copies.region, self.group);
         Some((copy.row(0, offset..offset + matrix.lines() * stride), stride))
     }
@@ -98,7 +99,7 @@ impl<T: Real> Seat<'_, T> {
                 self.each_run(matrix.width, product.units, Order::FirstLast, |lines| {
                     let panels = Rows::strided(first, stride).down(lines.start);
                     // SAFETY: the matrix has these lines, the copy was carved to hold them, and they are this seat's.
-                    unsafe { (sweep.kernels.pack)(&source, lines, 0..matrix.depth, panels) }
+                    unsafe { packer(sweep.direction.rounds)(&source, lines, 0..matrix.depth, panels) }
                 });
             }
         }
@@ -124,15 +125,16 @@ impl<T: Real> Seat<'_, T> {
     /// No other thread is in this seat. The left side has been computed, and this seat's columns of the start.
     unsafe fn multiply(self, product: &lower::Product, frame: &Frame<T>, turn: Turn) {
         let (kernels, matrix) = (self.sweep.kernels, &self.sweep.direction.matrices[product.index]);
+        let rounds = self.sweep.direction.rounds;
         let right = self.copy_of(product).map_or_else(
             || matrix.right(),
             |(first, stride)| Right::Panels {
                 first: first.cast(),
                 stride: stride * size_of::<T>(),
-                stored: Stored::Full,
+                stored: stored_for(rounds),
             },
         );
-        let whole = frame.product(product, right, turn.order);
+        let whole = frame.product(product, right, turn.order, rounds);
         let may_skip = turn.is_first_step && (matrix.is_finite || whole.rows >= ROWS_WORTH_A_PROBE);
         // SAFETY: the left side has these rows and columns.
         let is_zero = may_skip && unsafe { (kernels.magnitude)(whole.left, whole.rows, 0..whole.depth) }.is_zero();
@@ -183,10 +185,11 @@ impl<T: Real> Seat<'_, T> {
             columns,
             left: left.right(own.start),
             transposed: true,
-            right: Right::Unpacked(Unpacked::Straight { rows: right, columns }),
+            right: Right::Unpacked(Unpacked { elements: Elements::Full(right), columns, transposed: false }),
             start: adds.then_some(out),
             out,
-            backwards: order == Order::LastFirst,
+            order,
+            rounds: self.sweep.direction.rounds,
         };
         // SAFETY: the caller's promise.
         unsafe { (self.sweep.kernels.multiply)(&product) }
@@ -196,7 +199,7 @@ impl<T: Real> Seat<'_, T> {
 impl<T: Real> Frame<'_, T> {
     /// All of `product` on these tokens, as the kernels take it.
     #[inline]
-    pub fn product(&self, product: &lower::Product, right: Right<T>, order: Order) -> Product<T> {
+    pub fn product(&self, product: &lower::Product, right: Right<T>, order: Order, rounds: bool) -> Product<T> {
         let lower::Product { left, start, out, .. } = *product;
         let lines = out.width.div_ceil(lanes::<T>());
         // The engine's own rows are padded to whole lines.
@@ -212,7 +215,8 @@ impl<T: Real> Frame<'_, T> {
             right,
             start: start.map(padded),
             out: padded(out),
-            backwards: order == Order::LastFirst,
+            order,
+            rounds,
         }
     }
 }

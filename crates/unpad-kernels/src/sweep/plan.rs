@@ -111,10 +111,10 @@ impl Load {
             load.arithmetic += phase.map.instructions.iter().map(products_like).sum::<usize>() as f64;
             for product in &phase.products {
                 let matrix = &direction.matrices[product.index];
-                load.arithmetic += matrix.products() as f64;
-                load.each_group += if matrix.is_plain() { matrix.bytes() as f64 } else { 0.0 };
+                load.arithmetic += matrix.products(direction.rounds) as f64;
+                load.each_group += if matrix.is_plain() { matrix.bytes(direction.rounds) as f64 } else { 0.0 };
                 *(if stage == Stage::Step { &mut load.each_step } else { &mut load.each_chunk }) +=
-                    matrix.bytes() as f64;
+                    matrix.bytes(direction.rounds) as f64;
             }
             if stage == Stage::Step {
                 let widest = |width: fn(&Product) -> usize| phase.products.iter().map(width).max().map_or(0, lines);

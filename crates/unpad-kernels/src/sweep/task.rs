@@ -69,7 +69,7 @@ pub(super) struct Turn {
 impl Turn {
     /// For the `count`-th chunk or step.
     pub fn new(stage: Stage, count: usize) -> Self {
-        let order = if count % 2 == 1 { Order::LastFirst } else { Order::FirstLast };
+        let order = Order::alternating(count);
         Self { order, is_first_step: stage == Stage::Step && count == 0 }
     }
 }

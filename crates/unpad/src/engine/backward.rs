@@ -8,7 +8,7 @@ use unpad_model::lower::{Array, Serves};
 use super::layers::{run_layer, tape_sections};
 use super::staging::{Source, Staged, Target, packed_rows};
 use super::state::StateMut;
-use super::{Tape, TapeView};
+use super::{InPlace, Tape, TapeView};
 use crate::error::refuse;
 use crate::memory::filled;
 use crate::{Element, Layout, Real, Result, Stack, State};
@@ -63,12 +63,28 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         if self.structure()? != tape.structure {
             refuse!(Weights, "the tape was recorded with a stack of other cells or sizes.");
         }
-        self.differentiate(&tape.values, &tape.layout, tape.resets(), Some(input), output, state, gradients)
+        self.in_place().differentiate(&tape.values, &tape.layout, tape.resets(), Some(input), output, state, gradients)
     }
 
     /// As [`Stack::backward`], from what [`Stack::record_onto`] wrote.
     ///
     /// A built-in cell only needs the `input` for the gradient of the first layer's `weight_ih`.
+    pub fn backward_from<S: DataMut<Elem = T>, D: Dimension>(
+        &self,
+        tape: TapeView<T>,
+        input: Option<ArrayView<T, D>>,
+        output: Option<ArrayView<T, D>>,
+        state: Option<&State<T>>,
+        gradients: &mut Gradients<S>,
+    ) -> Result<()> {
+        self.in_place().backward_from(tape, input, output, state, gradients)
+    }
+}
+
+impl<T: Real + Element<Compute = T>, W: Element<Compute = T>> InPlace<'_, '_, W> {
+    /// As [`Stack::backward_from`]. The gradients of 16-bit weights are `f32`, as all others are.
+    ///
+    /// In [`Precision::FastBf16`](crate::Precision::FastBf16), these products round their operands too.
     pub fn backward_from<S: DataMut<Elem = T>, D: Dimension>(
         &self,
         tape: TapeView<T>,
@@ -92,7 +108,8 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         gradients: &mut Gradients<S>,
     ) -> Result<()> {
         self.check_tape(tape, layout)?;
-        let input = input.as_ref().map(|array| Source::new("the input", array.view(), layout, self.input_size()));
+        let input =
+            input.as_ref().map(|array| Source::new("the input", array.view(), layout, self.stack.layers.input_size()));
         let input = input.transpose()?;
         let output =
             output.as_ref().map(|array| Source::new("the output's gradient", array.view(), layout, self.output_size()));
@@ -101,16 +118,16 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         let to_input = gradients
             .input
             .as_mut()
-            .map(|array| Target::new("the input's gradient", array.view_mut(), layout, self.input_size()));
+            .map(|array| Target::new("the input's gradient", array.view_mut(), layout, self.stack.layers.input_size()));
         let mut to_input = to_input.transpose()?;
         let walk = Walk {
             tape,
             layout,
             resets,
-            directions: &self.borrowed(Mode::Derivative)?,
-            per_layer: self.directions(),
+            directions: &self.stack.borrowed(Mode::Derivative, self.rounds)?,
+            per_layer: self.stack.layers.directions(),
             sums: self.sums(&mut gradients.parameters)?,
-            state: state.checked(self, layout.batch(), false)?,
+            state: state.checked(self.stack, layout.batch(), false)?,
             wants_state: gradients.state.is_some(),
         };
         if input.is_none() && walk.reads_input(to_input.is_some()) {
@@ -128,15 +145,16 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         &self,
         gradients: &'g mut [Option<ArrayBase<S, IxDyn>>],
     ) -> Result<Vec<Sums<'g, T>>> {
-        let indices = 0..self.layers.count();
-        let count: usize = indices.clone().map(|index| self.layers.parameters(index).count()).sum();
+        let layers = &self.stack.layers;
+        let indices = 0..layers.count();
+        let count: usize = indices.clone().map(|index| layers.parameters(index).count()).sum();
         if gradients.len() != count {
             refuse!(Shape, "there are {} gradients, but the stack has {count} parameters.", gradients.len());
         }
         let mut gradients = gradients.iter_mut();
         let of_direction = |index| {
-            let pairs = self.layers.parameters(index).zip(&mut gradients);
-            pairs.map(|((field, array), sum)| sum_for(sum, array.shape(), || self.layers.key(index, field))).collect()
+            let pairs = layers.parameters(index).zip(&mut gradients);
+            pairs.map(|((field, array), sum)| sum_for(sum, array.shape(), || layers.key(index, field))).collect()
         };
         indices.map(of_direction).collect()
     }

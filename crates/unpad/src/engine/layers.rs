@@ -2,21 +2,23 @@
 
 use ndarray::{ArrayViewMut, Axis, Dimension};
 use unpad_kernels::{Context, Direction, Input, Mode, Part, Placed, PlacedMut, Tape};
+use unpad_model::Plain;
 use unpad_model::layout::Placement;
 
 use super::staging::{Source, Staged, Target, packed_rows, packed_rows_mut, row_stride};
 use super::state::StateMut;
 use crate::{Batch, Element, Layout, Real, Result, Stack};
 
-impl<T: Real> Stack<'_, T> {
-    /// `[layers * directions]`, borrowing the matrices.
-    pub(super) fn borrowed(&self, mode: Mode) -> Result<Vec<Direction<'_, T>>> {
+impl<W: Plain> Stack<'_, W> {
+    /// `[layers * directions]`, borrowing the matrices. `T` is what `W` computes in.
+    pub(super) fn borrowed<T: Real>(&self, mode: Mode, rounds: bool) -> Result<Vec<Direction<'_, T>>> {
         super::simd_level()?;
         let direction = |index| {
             let parameters = self.layers.parameters(index).map(|(_, array)| array.to_slice().expect("row-major"));
             let (program, reverse) = (self.layers.program(index)?, self.layers.is_reverse(index));
             let parameters = Vec::from_iter(parameters);
-            Ok(Context::with_current(|context| Direction::borrowed(context, program, mode, reverse, &parameters))?)
+            let bind = |context: &Context| Direction::borrowed(context, program, mode, reverse, &parameters);
+            Ok(Context::with_current(bind)?.rounding(rounds))
         };
         (0..self.layers.count()).map(direction).collect()
     }

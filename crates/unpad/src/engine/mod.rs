@@ -3,6 +3,7 @@
 mod backward;
 mod batch;
 mod embedded;
+mod in_place;
 mod layers;
 mod plan;
 mod rnn;
@@ -17,6 +18,7 @@ mod train;
 pub use backward::Gradients;
 pub use batch::Batch;
 pub use embedded::EmbeddedRnn;
+pub use in_place::InPlace;
 pub use plan::Plan;
 pub use rnn::{Output, Rnn};
 pub use scan::{Scan, ScanGradients, ScanInputs};
@@ -33,4 +35,10 @@ use crate::{Error, ErrorKind, Result};
 /// needed. A name that this CPU cannot run is an error, here and wherever a layer is prepared or run.
 pub fn simd_level() -> Result<&'static str> {
     unpad_kernels::level().map(|level| level.name()).map_err(|message| Error::new(ErrorKind::Argument, message))
+}
+
+/// What multiplies in [`Precision::FastBf16`](crate::Precision::FastBf16): `"amx"`, `"avx512-bf16"`, or `"ordinary"`
+/// instructions, which round the same numbers and are no faster than `f32`. It fails as [`simd_level`] does.
+pub fn bf16_level() -> Result<&'static str> {
+    simd_level().map(|_| unpad_kernels::bf16_level())
 }

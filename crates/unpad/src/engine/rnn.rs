@@ -65,7 +65,7 @@ impl<T: Real> Rnn<T> {
                 refuse!(Unsupported, "a weight of {largest} is beyond the range of f16. Use bf16.");
             }
         }
-        let borrowed = stack.borrowed(Mode::Run)?;
+        let borrowed = stack.borrowed::<T>(Mode::Run, false)?;
         let widest = borrowed.iter().map(Direction::depth).max().unwrap_or(0);
         if precision == Precision::Int8 && widest > MAX_INTEGER_DEPTH {
             refuse!(Unsupported, "a row of {widest} is too wide for 8-bit weights, which take {MAX_INTEGER_DEPTH}.");

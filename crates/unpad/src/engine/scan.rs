@@ -10,18 +10,23 @@ use super::layers::run_layer;
 use super::staging::{Source, Target};
 use crate::error::refuse;
 use crate::memory::{out_of_memory, row_major};
-use crate::{Element, Layout, Program, Real, Result};
+use crate::{Element, Layout, Precision, Program, Real, Result};
 
 /// A [`Program`] with its parameters, which it borrows. It runs the program over every sequence of a batch.
+///
+/// The parameters may be `f16` or `bf16`, and are then read as they are. All other arrays are in the type that `W`
+/// computes in.
 ///
 /// Every list of arrays is in the order of the program's declarations. On one CPU, a sequence's results have the same
 /// bits whatever its batch and the number of threads.
 #[derive(Clone, Debug)]
-pub struct Scan<'a, T> {
+pub struct Scan<'a, W> {
     program: Program,
     /// All row-major.
-    parameters: Vec<CowArray<'a, T, IxDyn>>,
+    parameters: Vec<CowArray<'a, W, IxDyn>>,
     reverse: bool,
+    /// Products round both operands to bf16.
+    rounds: bool,
 }
 
 /// What a [`Scan`] reads.
@@ -92,16 +97,21 @@ struct Reads<'a, T> {
     given: Vec<CowArray<'a, T, Ix2>>,
 }
 
-impl<'a, T: Real + Element<Compute = T>> Scan<'a, T> {
+impl<'a, T: Real + Element<Compute = T>, W: Element<Compute = T>> Scan<'a, W> {
     /// `parameters` have the shapes that `program` declares, and any strides.
-    pub fn new(program: &Program, parameters: &[ArrayViewD<'a, T>]) -> Result<Self> {
+    pub fn new(program: &Program, parameters: &[ArrayViewD<'a, W>]) -> Result<Self> {
         let parameters = checked_parameters(program, parameters.iter().map(|array| array.clone().into()).collect())?;
-        Ok(Self { program: program.clone(), parameters, reverse: false })
+        Ok(Self { program: program.clone(), parameters, reverse: false, rounds: false })
     }
 
     /// With `reverse`, it runs from each sequence's last step to its first.
     pub fn reversed(self, reverse: bool) -> Self {
         Self { reverse, ..self }
+    }
+
+    /// With its products, forward and backward, in [`Precision::Full`] or [`Precision::FastBf16`].
+    pub fn with_precision(self, precision: Precision) -> Result<Self> {
+        Ok(Self { rounds: super::in_place::rounds::<T>(precision)?, ..self })
     }
 
     /// The numbers in a tape for a batch of this `layout`: a fixed count for each token.
@@ -212,7 +222,7 @@ impl<'a, T: Real + Element<Compute = T>> Scan<'a, T> {
         let parameters = Vec::from_iter(self.parameters.iter().map(|array| array.as_slice().expect("row-major")));
         let bind =
             |context: &Context| Direction::borrowed(context, self.program.clone(), mode, self.reverse, &parameters);
-        let direction = &Context::with_current(bind)?;
+        let direction = &Context::with_current(bind)?.rounding(self.rounds);
         let inputs =
             reads.inputs.iter().map(|source| source.as_ref().map_or(Input::Zeros, |rows| Input::Rows(rows.placed())));
         let inputs = &Vec::from_iter(inputs);

@@ -2,6 +2,7 @@
 
 use ndarray::{Array3, ArrayViewMut2, ArrayViewMut3, Ix2, Ix3};
 use unpad_kernels::ViewMut;
+use unpad_model::Plain;
 
 use crate::error::refuse;
 use crate::memory::{filled, mapped};
@@ -24,14 +25,14 @@ pub(super) struct StateMut<'a, T> {
     pub c: Option<ViewMut<'a, T, Ix3>>,
 }
 
-fn shapes<T: Real>(stack: &Stack<T>, batch: usize, batch_first: bool) -> ([usize; 3], Option<[usize; 3]>) {
+fn shapes(stack: &Stack<impl Plain>, batch: usize, batch_first: bool) -> ([usize; 3], Option<[usize; 3]>) {
     let count = stack.layers.count();
     let shape = |width| if batch_first { [batch, count, width] } else { [count, batch, width] };
-    (shape(stack.state_size()), stack.layers.is_lstm().then(|| shape(stack.hidden_size())))
+    (shape(stack.layers.state_size()), stack.layers.is_lstm().then(|| shape(stack.layers.hidden_size())))
 }
 
 impl<T: Real> State<T> {
-    pub(super) fn zeros(stack: &Stack<T>, batch: usize, batch_first: bool) -> Result<Self> {
+    pub(super) fn zeros(stack: &Stack<impl Plain>, batch: usize, batch_first: bool) -> Result<Self> {
         let (h, c) = shapes(stack, batch, batch_first);
         Ok(Self { h: filled(h, T::zero())?, c: c.map(|c| filled(c, T::zero())).transpose()? })
     }
@@ -62,7 +63,7 @@ impl<T: Real> State<T> {
     }
 
     /// Checks that it is a state of `stack` for `batch` sequences.
-    pub(super) fn check(&self, stack: &Stack<T>, batch: usize, batch_first: bool) -> Result<()> {
+    pub(super) fn check(&self, stack: &Stack<impl Plain>, batch: usize, batch_first: bool) -> Result<()> {
         let (h, c) = shapes(stack, batch, batch_first);
         match (&self.c, c) {
             (None, Some(_)) => refuse!(Shape, "the state is only h, but an LSTM's is a pair (h, c)."),
@@ -84,7 +85,12 @@ impl<T: Real> State<T> {
         Ok(())
     }
 
-    pub(super) fn checked(&mut self, stack: &Stack<T>, batch: usize, batch_first: bool) -> Result<StateMut<'_, T>> {
+    pub(super) fn checked(
+        &mut self,
+        stack: &Stack<impl Plain>,
+        batch: usize,
+        batch_first: bool,
+    ) -> Result<StateMut<'_, T>> {
         fn view<T: Real>(array: &mut Array3<T>, batch_first: bool) -> Result<ArrayViewMut3<'_, T>> {
             if !array.is_standard_layout() {
                 *array = mapped(array.view(), |value| value)?;

@@ -1,15 +1,13 @@
 //! Running weights that change between calls, and recording a tape.
 
 use ndarray::{ArrayViewD, ArrayViewMut, ArrayViewMutD, Dimension};
-use unpad_kernels::{Buffer, Mode, PlacedMut};
+use unpad_kernels::{Buffer, PlacedMut};
 use unpad_model::layout::{Place, Placement};
-use unpad_model::program::lowered;
 
 use super::Tape;
-use super::layers::Run;
-use super::staging::{convert_rows, row_stride};
+use super::staging::convert_rows;
 use crate::error::refuse;
-use crate::memory::{filled, out_of_memory};
+use crate::memory::filled;
 use crate::{Batch, Element, Layout, Output, Program, Real, Result, Stack, State};
 
 /// Refuses a tape of `len` numbers, unless that is what the batch `needs`.
@@ -45,19 +43,7 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         output: ArrayViewMut<E, D>,
         state: &mut State<T>,
     ) -> Result<()> {
-        self.forward(&batch, output, state, None)
-    }
-
-    fn forward<E: Element<Compute = T>, D: Dimension>(
-        &self,
-        batch: &Batch<E, D>,
-        output: ArrayViewMut<E, D>,
-        state: &mut State<T>,
-        tape: Option<&mut [T]>,
-    ) -> Result<()> {
-        let directions = &self.borrowed(if tape.is_some() { Mode::Record } else { Mode::Run })?;
-        let state = state.checked(self, batch.layout.batch(), false)?;
-        Run { directions, per_layer: self.directions(), state, tape }.batch(batch, self.input_size(), output)
+        self.in_place().run_into(batch, output, state)
     }
 
     /// Runs `batch` from `state`, or from [`Stack::initial_state`], and keeps what [`Stack::backward`] needs.
@@ -109,7 +95,7 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         };
         let resets = batch.resets()?.map(copy).transpose()?;
         let mut values = Buffer::scratch(self.tape_len(layout)?)?;
-        self.forward(&batch, output, state, Some(&mut values))?;
+        self.in_place().record_onto(batch, output, state, &mut values)?;
         Ok(Tape { values, layout: layout.clone(), resets, structure: self.structure()? })
     }
 
@@ -122,21 +108,12 @@ impl<T: Real + Element<Compute = T>> Stack<'_, T> {
         state: &mut State<T>,
         tape: &mut [T],
     ) -> Result<()> {
-        self.check_tape(tape, batch.layout)?;
-        self.forward(&batch, output, state, Some(tape))
+        self.in_place().record_onto(batch, output, state, tape)
     }
 
     /// The numbers in a tape for a batch of this `layout`: a fixed count for each token.
     pub fn tape_len(&self, layout: &Layout) -> Result<usize> {
-        let mut each_token = (self.layers() - 1) * row_stride::<T>(self.output_size());
-        for index in 0..self.layers.count() {
-            each_token += lowered(&self.layers.program(index)?).tape;
-        }
-        layout.tokens().checked_mul(each_token).ok_or_else(|| out_of_memory(usize::MAX))
-    }
-
-    pub(super) fn check_tape(&self, tape: &[T], layout: &Layout) -> Result<()> {
-        check_tape_len(tape.len(), self.tape_len(layout)?)
+        self.in_place().tape_len(layout)
     }
 
     pub(super) fn structure(&self) -> Result<Vec<(Program, bool)>> {

@@ -87,7 +87,13 @@ fn a_sequence_has_the_same_bits_alone_in_every_precision() {
         let dice = &mut Dice::new(seed);
         let case = Case { resets: None, ..Case::new(dice, if seed % 4 == 0 { LARGE } else { SMALL }) };
         let rnn = in_f32(&case)
-            .with_precision(dice.pick(&[Precision::Full, Precision::F16, Precision::Bf16, Precision::Int8]))
+            .with_precision(dice.pick(&[
+                Precision::Full,
+                Precision::F16,
+                Precision::Bf16,
+                Precision::FastBf16,
+                Precision::Int8,
+            ]))
             .unwrap();
         let (state, sequence) = (narrowed(&case.state), dice.below(case.ragged.batch()));
         let together = run::<f32>(&case, &rnn, &case.ragged, &state);

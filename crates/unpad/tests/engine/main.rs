@@ -4,6 +4,7 @@ mod cases;
 mod context;
 mod edges;
 mod gradients;
+mod in_place;
 mod inference;
 #[path = "../oracle/mod.rs"]
 mod oracle;
