@@ -80,6 +80,7 @@ sanitize:
 fuzz: .venv/.dev
 	$(BIN)/python fuzz/seed.py
 	cargo +nightly fuzz run -O -a -s none readers -- -max_total_time=600 -timeout=10 -malloc_limit_mb=256 -max_len=16384
+	cargo +nightly fuzz run -O -a -s none programs -- -max_total_time=600 -timeout=10 -max_len=16384
 	cargo +nightly fuzz run -O -a -s none layouts -- -max_total_time=600 -timeout=10 -max_len=256
 
 lint: .venv/.dev

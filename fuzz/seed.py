@@ -1,5 +1,7 @@
-"""Fills fuzz/corpus/readers with a small file of each kind that unpad reads."""
+"""Fills fuzz/corpus/readers with a small file of each kind that unpad reads, and fuzz/corpus/programs."""
 
+import copy
+import json
 import pathlib
 import shutil
 import sys
@@ -7,9 +9,11 @@ import sys
 import numpy as np
 import safetensors.torch
 import torch
+from torch.nn.utils import parametrizations, prune
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests" / "files"))
+import cells  # noqa: E402
 import graphs  # noqa: E402
 
 
@@ -23,6 +27,11 @@ class Model(torch.nn.Module):
 
 
 def main() -> None:
+    programs = ROOT / "fuzz" / "corpus" / "programs"
+    programs.mkdir(parents=True, exist_ok=True)
+    for describe in [cells.normalised_lstm, cells.every_operation]:
+        (programs / describe.__name__).write_text(json.dumps(describe(), separators=(",", ":")))
+
     corpus = ROOT / "fuzz" / "corpus" / "readers"
     corpus.mkdir(parents=True, exist_ok=True)
     for saved in (ROOT / "crates" / "unpad" / "tests" / "files").glob("*.safetensors"):
@@ -44,6 +53,11 @@ def main() -> None:
         np.savez_compressed(f"{stem}-compressed.npz", **weights)
         torch.save({"state_dict": weights}, f"{stem}.pt")
         torch.save(weights, f"{stem}-legacy.pt", _use_new_zipfile_serialization=False)
+        arrays = {key: value.numpy() for key, value in weights.items()}
+        torch.save(arrays, f"{stem}-numpy.pt", _use_new_zipfile_serialization=False)
+        pruned = prune.identity(copy.deepcopy(rnn), "weight_hh_l0")
+        normalised = parametrizations.weight_norm(pruned, "weight_ih_l0")
+        safetensors.torch.save_file(normalised.state_dict(), f"{stem}-computed.safetensors")
         torch.save(model, f"{stem}-whole.pt", _use_new_zipfile_serialization=False, pickle_protocol=4)
         example = (torch.zeros(2, 1, rnn.input_size),)
         for fold in (False, True):

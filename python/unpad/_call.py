@@ -5,11 +5,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _native
 from ._arrays import Array, DType, as_array, float_type, floats, mask
 from ._batch import Batch, Ragged, is_packed, open_list
 
-State: TypeAlias = Array | tuple[Array, Array]
-"""`h`, or `(h, c)` for an LSTM."""
+State: TypeAlias = Array | tuple[Array, ...]
+"""`h`, `(h, c)` for an LSTM, or one array for each state of a captured cell that has several."""
 NativeState: TypeAlias = tuple[Array, Array | None]
 
 
@@ -20,7 +21,7 @@ def input_type(x: Any, batch: Batch, default: DType) -> DType:
     return float_type(batch.values, default) if hasattr(x, "dtype") or isinstance(x, Ragged) else default
 
 
-def open_state(state: Any, is_lstm: bool, dtype: DType, batch_axis: int | None) -> NativeState:
+def _open_state(state: Any, is_lstm: bool, dtype: DType, batch_axis: int | None) -> NativeState:
     """`batch_axis` is where to add one, for the state of an unbatched sequence."""
     is_pair = isinstance(state, tuple | list) and len(state) == 2
     if is_pair and (is_lstm or (isinstance(state, tuple) and np.ndim(state[0]) == (3 if batch_axis is None else 2))):
@@ -38,12 +39,42 @@ def open_state(state: Any, is_lstm: bool, dtype: DType, batch_axis: int | None) 
     return np.expand_dims(h, batch_axis), None if c is None else np.expand_dims(c, batch_axis)
 
 
-def close_state(state: NativeState, batch_axis: int | None) -> State:
-    """The reverse of `open_state`."""
+def _close_state(state: NativeState, batch_axis: int | None) -> State:
+    """The reverse of `_open_state`."""
     h, c = state
     if batch_axis is not None:
         h, c = h.squeeze(batch_axis), None if c is None else c.squeeze(batch_axis)
     return h if c is None else (h, c)
+
+
+class StateForm:
+    """Between a layer's state as users have it, and as the engine does: there a program's states lie side by side."""
+
+    def __init__(self, native: _native.Rnn) -> None:
+        self._is_lstm = native.cell == "lstm"
+        states = native.states if native.cell == "program" else []
+        self._widths = [width for _, width in states] if len(states) > 1 else []
+        self.is_split = bool(self._widths)
+
+    def open(self, state: Any, dtype: DType, batch_axis: int | None) -> NativeState:
+        """`batch_axis` is where to add one, for the state of an unbatched sequence."""
+        return _open_state(self._joined(state, dtype) if self.is_split else state, self._is_lstm, dtype, batch_axis)
+
+    def close(self, state: NativeState, batch_axis: int | None) -> State:
+        """The reverse of `open`."""
+        closed = _close_state(state, batch_axis)
+        if not self.is_split:
+            return closed
+        return tuple(part.copy() for part in np.split(np.asarray(closed), np.cumsum(self._widths[:-1]), -1))
+
+    def _joined(self, state: object, dtype: DType) -> Array:
+        if not isinstance(state, tuple | list) or len(state) != len(self._widths):
+            raise ValueError(f"the state must be a tuple of {len(self._widths)} arrays, of widths {self._widths}.")
+        parts = [floats(f"state[{index}]", part, dtype) for index, part in enumerate(state)]
+        for index, (part, width) in enumerate(zip(parts, self._widths, strict=True)):
+            if list(part.shape) != (expected := [*parts[0].shape[:-1], width]):
+                raise ValueError(f"state[{index}] has shape {list(part.shape)}, but must be {expected}.")
+        return np.concatenate(parts, -1)
 
 
 def open_reset(reset: Any, x: Any, batch: Batch) -> NDArray[np.bool_]:

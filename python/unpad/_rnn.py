@@ -1,14 +1,14 @@
 """Prepared recurrent layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _files, _native
-from ._arrays import F32, F64, I64, compute_type, empty, float_type, floats, integers, vector
+from ._arrays import F32, F64, I64, Array, compute_type, empty, float_type, floats, integers, vector
 from ._batch import open_batch
-from ._call import State, close_state, input_type, open_reset, open_state
+from ._call import State, StateForm, input_type, open_reset
 from ._files import File, native_source, plain_attribute, write
 from ._state_dict import recurrent_arrays
 
@@ -36,10 +36,9 @@ class Rnn:
         if not isinstance(native, _native.Rnn):
             raise TypeError("an Rnn is made by Rnn.from_state_dict or Rnn.load.")
         self._native = native
-        self._input_size, self._hidden_size, state_size, self._layers, self._directions = native.sizes
-        self._output_size = state_size * self._directions
+        self._input_size, self._hidden_size, self._output_size, self._layers, self._directions = native.sizes
         self._dtype = F64 if native.is_f64 else F32
-        self._batch_first, self._is_lstm = native.batch_first, native.cell == "lstm"
+        self._batch_first, self._state = native.batch_first, StateForm(native)
         self._no_rows = np.empty((0, self._input_size), self._dtype)
 
     @classmethod
@@ -139,13 +138,13 @@ class Rnn:
         has the same form and float type, with rows of `output_size` and zeros for padding.
 
         `state` is `h`, or `(h, c)` for an LSTM, each `[layers * directions, batch, width]`. None is zeros, or
-        the initial state that an ONNX file stores.
+        the initial state that an ONNX file stores. A captured cell with several states has a tuple of them.
         `reset` has the form of `x` without its features, and marks the steps before which the state is zeroed.
 
         `mask`, in place of `lengths`, has the shape of a padded `x` without its features, and is true where a step is
         real. Each sequence's real steps run in order, wherever they lie, and the output is zero elsewhere.
         """
-        is_plain = batch_first is None and reset is None and mask is None
+        is_plain = batch_first is None and reset is None and mask is None and not self._state.is_split
         if is_plain and (result := self._native.call_directly(x, lengths, state)):
             return result
         batch = open_batch(x, lengths, batch_first, self._batch_first, self._no_rows, mask)
@@ -155,11 +154,11 @@ class Rnn:
         final = self._native.run(
             floats("the input", batch.values, dtype),
             batch.layout,
-            None if state is None else open_state(state, self._is_lstm, compute_type(dtype), axis),
+            None if state is None else self._state.open(state, compute_type(dtype), axis),
             None if reset is None else open_reset(reset, x, batch),
             output,
         )
-        return batch.rebuild(output), close_state(final, axis)
+        return batch.rebuild(output), self._state.close(final, axis)
 
     def with_precision(self, precision: str) -> "Rnn":
         """The same layers with their matrices kept as "f16", "bf16" or "int8", or exactly: "full".
@@ -179,7 +178,7 @@ class Rnn:
 
     @property
     def cell(self) -> str:
-        """One of "rnn", "lstm" and "gru"."""
+        """One of "rnn", "lstm", "gru" and, for a captured cell, "program"."""
         return self._native.cell
 
     @property
@@ -189,12 +188,12 @@ class Rnn:
 
     @property
     def hidden_size(self) -> int:
-        """The units of each direction."""
+        """The units of each direction, or the width of all of a captured cell's states."""
         return self._hidden_size
 
     @property
     def output_size(self) -> int:
-        """The width of an output row: that of `h`, for each direction."""
+        """The width of an output row: that of `h` for each direction, or that of a captured cell's output."""
         return self._output_size
 
     @property
@@ -222,6 +221,13 @@ class Rnn:
         return f"<unpad.Rnn {self.cell}({sizes}, bidirectional={self.bidirectional}, precision={self.precision!r})>"
 
 
+def from_program(description: str, parameters: Sequence[Array]) -> Rnn:
+    """A layer of the cell whose `description` is this JSON. `parameters` are in its order."""
+    dtype = F64 if any(array.dtype == F64 for array in parameters) else F32
+    arrays = [floats("a parameter", array, dtype) for array in parameters]
+    return Rnn(_native.Rnn.from_program(_native.Program(description), arrays, False))
+
+
 class EmbeddedRnn:
     """An `Rnn` that reads indices into a table. It keeps the table in the type of the weights."""
 
@@ -237,9 +243,9 @@ class EmbeddedRnn:
         batch = open_batch(indices, lengths, batch_first, rnn._batch_first, np.empty(0, I64), mask)
         axis = int(not rnn._batch_first) if batch.unbatched else None
         output = empty((*batch.values.shape, rnn._output_size), rnn._dtype)
-        initial = None if state is None else open_state(state, rnn._is_lstm, rnn._dtype, axis)
+        initial = None if state is None else rnn._state.open(state, rnn._dtype, axis)
         final = self._native.run(integers("indices", batch.values), batch.layout, initial, output)
-        return batch.rebuild(output), close_state(final, axis)
+        return batch.rebuild(output), rnn._state.close(final, axis)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EmbeddedRnn, (self._rnn, self._table)

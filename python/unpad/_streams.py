@@ -7,7 +7,7 @@ import numpy as np
 from . import _native
 from ._arrays import compute_type, empty, floats, vector
 from ._batch import open_batch
-from ._call import State, close_state, input_type, open_reset, open_state
+from ._call import State, input_type, open_reset
 from ._rnn import Rnn
 from ._turns import Turns
 
@@ -50,14 +50,14 @@ class Streams:
             self._native.reset(stream)
 
     def state(self, stream: int) -> State:
-        """A copy of a stream's `h` or `(h, c)`, each `[layers, width]`."""
+        """A copy of a stream's `h`, `(h, c)` or captured states, each `[layers, width]`."""
         with self._turns.lock:
-            return close_state(self._native.state(stream), self._batch_axis)
+            return self._rnn._state.close(self._native.state(stream), self._batch_axis)
 
     def set_state(self, stream: int, state: Any) -> None:
         """Replace a stream's state with one that `state` gave, here or in another object for the same layers."""
         with self._turns.lock:
-            self._native.set_state(stream, open_state(state, self._rnn._is_lstm, self._rnn._dtype, self._batch_axis))
+            self._native.set_state(stream, self._rnn._state.open(state, self._rnn._dtype, self._batch_axis))
 
     def advance(
         self,

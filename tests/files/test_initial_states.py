@@ -37,6 +37,7 @@ UNDETERMINED = {
     "scrambled by the batch": lambda state, x: state.repeat(x.size(1), 1, 1).view(2, -1, 4),
     "scaled by the batch": lambda state, x: state.repeat(1, x.size(1), 1) / x.size(1),
     "added to the input": lambda state, x: state + x[:2, :, :1],
+    "scaled by the input": lambda state, x: state * x[:2, :, :1],
 }
 TRACED = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
 EXPORTERS = [
@@ -128,10 +129,11 @@ def test_a_state_for_each_sequence_serves_that_batch_alone(layout):
 
 def test_a_state_that_the_caller_or_an_encoder_gives_is_zero_by_default():
     example = {"X": X, "given": X}
+    linear = [make_node("MatMul", ["given", "bridge"], ["product"]), make_node("Add", ["product", "b"], ["initial_h"])]
     plain = unpad.Rnn.from_onnx_arrays("GRU", **graphs.weights("GRU"))
     for model in [
         gru([make_node("Identity", ["given"], ["initial_h"])], example),
-        gru([make_node("MatMul", ["given", "bridge"], ["initial_h"])], example, bridge=np.ones((3, 4), "f")),
+        gru(linear, example, bridge=np.ones((3, 4), "f"), b=np.ones(4, "f")),
         gru([make_node("Tanh", ["zeros"], ["initial_h"])], zeros=np.zeros((1, 3, 4), "f")),
     ]:
         assert unpad.Rnn.from_bytes(model.SerializeToString()).to_bytes() == plain.to_bytes()

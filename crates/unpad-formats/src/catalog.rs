@@ -13,13 +13,13 @@ use unpad_model::{Activation, Cell, Result};
 pub struct LayerInfo {
     /// What [`Rnn::load`](crate::Rnn::load) takes: the prefix of its keys, or the name of its first ONNX node.
     pub name: String,
-    /// `"lstm"`, `"gru"` or `"rnn"`.
+    /// `"lstm"`, `"gru"`, `"rnn"`, or `"program"` for a cell of the user's own.
     pub cell: &'static str,
     /// The width of an input row.
     pub input_size: usize,
-    /// The units of each direction.
+    /// The units of each direction. For a program, the width of all of its states.
     pub hidden_size: usize,
-    /// The width of `h`: the hidden size, unless it is projected.
+    /// The width of `h`: the hidden size, unless it is projected. For a program, the width of its output.
     pub state_size: usize,
     /// The number of stacked layers.
     pub layers: usize,
@@ -62,10 +62,10 @@ impl LayerInfo {
     pub(crate) fn of(name: &str, stack: &Layers<f64>) -> Self {
         Self {
             name: name.to_owned(),
-            cell: kind(&stack.weights()[0].cell),
+            cell: stack.weights().first().map_or("program", |weights| kind(&weights.cell)),
             input_size: stack.input_size(),
             hidden_size: stack.hidden_size(),
-            state_size: stack.state_size(),
+            state_size: stack.output_size() / stack.directions(),
             layers: stack.layers(),
             directions: stack.directions(),
         }
@@ -188,6 +188,9 @@ fn matching(names: &[String], wanted: &str) -> Vec<usize> {
 /// For formats that record the activation: `nonlinearity` may repeat it, but not change it.
 pub(crate) fn check_nonlinearity(stack: &Layers<f64>, nonlinearity: Option<Activation>) -> Result<()> {
     let Some(given) = nonlinearity else { return Ok(()) };
+    if stack.own_program().is_some() {
+        refuse!(Argument, "nonlinearity is given, but the layer is a program, which has its own. Leave it out.");
+    }
     for weights in stack.weights() {
         match weights.cell {
             Cell::Simple(cell) if cell.activation == given => {}

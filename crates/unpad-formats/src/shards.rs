@@ -105,10 +105,11 @@ impl<'a> Shards<'a> {
     pub fn around(arrays: Box<dyn Container + 'a>, path: Option<&Path>) -> Result<Self> {
         let mut shards = Self::default();
         shards.add(Ok(arrays), None);
-        let Some(path) = path else { return Ok(shards) };
+        // A file that is only open, such as a deleted one, has no folder.
+        let Some((path, Ok(folders))) = path.map(|path| (path, folders(path))) else { return Ok(shards) };
         // A link may be in a hub's cache, beside its index, or lead to the file that is.
         let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        let mut places = Vec::from_iter(folders(path)?.into_iter().zip([file_name(path), file_name(&target)]));
+        let mut places = Vec::from_iter(folders.into_iter().zip([file_name(path), file_name(&target)]));
         places.dedup();
         for (folder, own) in places {
             shards.add_fellows(&folder, own)?;

@@ -7,10 +7,12 @@ use numpy::PyReadonlyArrayDyn;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use unpad::{Cell, Element, Precision, Real};
+use unpad::{Cell, Element, Precision, Real, Stack};
+use unpad_model::program::description;
 
 use crate::convert::*;
 use crate::layout::Layout;
+use crate::program::Program;
 
 /// One of unpad's generic types, in either type of arithmetic.
 pub enum Typed<A, B> {
@@ -92,8 +94,28 @@ fn from_state_dict<T: Real + numpy::Element>(
     released(py, || unpad::Rnn::from_state_dict(named, prefix, activation))
 }
 
+fn from_program<T: Real + numpy::Element>(
+    py: Python,
+    program: &Program,
+    parameters: &[AnyArray],
+    batch_first: bool,
+) -> PyResult<unpad::Rnn<T>> {
+    let arrays = parameters.iter().map(read::<T>).collect::<PyResult<Vec<_>>>()?;
+    let views = Vec::from_iter(arrays.iter().map(|array| array.as_array().into()));
+    released(py, || Ok(unpad::Rnn::new(Stack::from_program(&program.0, views)?)?.with_batch_first(batch_first)))
+}
+
 #[pymethods]
 impl Rnn {
+    #[staticmethod]
+    fn from_program(py: Python, program: &Program, parameters: Vec<AnyArray>, batch_first: bool) -> PyResult<Self> {
+        Ok(Self::from(if parameters.iter().any(is_f64) {
+            Typed::F64(from_program(py, program, &parameters, batch_first)?)
+        } else {
+            Typed::F32(from_program(py, program, &parameters, batch_first)?)
+        }))
+    }
+
     #[staticmethod]
     fn from_state_dict(
         py: Python,
@@ -131,20 +153,28 @@ impl Rnn {
 
     #[getter]
     fn cell(&self) -> &'static str {
-        match either!(&self.own, rnn => rnn.stack().weights()[0].cell) {
-            Cell::Lstm(_) => "lstm",
-            Cell::Gru(_) => "gru",
-            _ => "rnn",
+        match either!(&self.own, rnn => rnn.stack().weights().first().map(|weights| weights.cell)) {
+            Some(Cell::Lstm(_)) => "lstm",
+            Some(Cell::Gru(_)) => "gru",
+            Some(_) => "rnn",
+            None => "program",
         }
     }
 
-    /// `(input, hidden, state, layers, directions)`
+    /// `(input, hidden, output, layers, directions)`
     #[getter]
     fn sizes(&self) -> (usize, usize, usize, usize, usize) {
         either!(&self.own, rnn => {
             let stack = rnn.stack();
-            (stack.input_size(), stack.hidden_size(), stack.state_size(), stack.layers(), stack.directions())
+            (stack.input_size(), stack.hidden_size(), stack.output_size(), stack.layers(), stack.directions())
         })
+    }
+
+    /// The name and the width of each state of its cell.
+    #[getter]
+    fn states(&self) -> PyResult<Vec<(String, usize)>> {
+        let program = either!(&self.own, rnn => rnn.stack().program(0)).raise()?;
+        Ok(description(&program).states.iter().map(|state| (state.name.clone(), state.width)).collect())
     }
 
     #[getter]

@@ -122,6 +122,23 @@ fn reads_an_input(value: usize, folder: &mut Folder) -> Result<bool> {
     Ok(false)
 }
 
+/// Whether `node` adds a bias to a product.
+fn is_linear_layer(node: &Node, folder: &Folder) -> bool {
+    let is_product = |&input: &usize| folder.graph.maker(input).is_some_and(|(_, maker)| maker.op() == "MatMul");
+    node.op() == "Add" && node.inputs.iter().flatten().any(is_product)
+}
+
+/// The inputs of a `Mul` that may be a stored state: they come from no input, and are more than one number.
+fn stored_factors(node: &Node, folder: &mut Folder) -> Result<Vec<usize>> {
+    let mut factors = Vec::new();
+    for &input in node.inputs.iter().flatten().filter(|_| node.op() == "Mul") {
+        if !reads_an_input(input, folder)? && !folder.value(input).is_ok_and(|factor| factor.values.len() == 1) {
+            factors.push(input);
+        }
+    }
+    Ok(factors)
+}
+
 /// Follows a `state` that cannot be computed back to what it is made of.
 fn trace(state: usize, folder: &mut Folder) -> Result<Part> {
     let graph = folder.graph;
@@ -139,8 +156,9 @@ fn trace(state: usize, folder: &mut Folder) -> Result<Part> {
                 let maker = &graph.nodes[node];
                 let (inputs, is_passed_on) = sources(maker);
                 // What an encoder makes of the input has weights behind it, but is no stored state.
-                if !is_passed_on && reads_an_input(value, folder)? {
+                if (!is_passed_on || is_linear_layer(maker, folder)) && reads_an_input(value, folder)? {
                     found = Part::Given;
+                    pending.extend(stored_factors(maker, folder)?.into_iter().filter(|&factor| seen.insert(factor)));
                     continue;
                 }
                 pending.extend(inputs.iter().flatten().take(MAX_STEPS).filter(|&&input| seen.insert(input)));

@@ -7,11 +7,11 @@
 //! ```
 //!
 //! Files outlive releases: whatever an older reader would get wrong needs a new version, every version stays readable,
-//! and a layer is written in the oldest version that can hold it. Version 2 adds `stored_state`.
+//! and a layer is written in the oldest version that can hold it. Version 2 adds `stored_state` and `program`.
 
 use serde::{Deserialize, Serialize};
 use unpad_model::error::refuse;
-use unpad_model::{Activation, Cell, Error, ErrorKind, Gru, Lstm, Result, Simple};
+use unpad_model::{Activation, Cell, Error, ErrorKind, Gru, Lstm, Result, Simple, program};
 
 use super::MARK;
 use crate::activations;
@@ -31,6 +31,9 @@ pub(super) struct Description {
     pub stored_state: bool,
     /// `[layers * directions]`
     pub cells: Vec<Direction>,
+    /// In place of any `cells`: a cell of the user's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<program::Description>,
 }
 
 pub(super) fn corrupt(cause: impl std::fmt::Display) -> Error {
@@ -40,7 +43,7 @@ pub(super) fn corrupt(cause: impl std::fmt::Display) -> Error {
 impl Description {
     /// The oldest version that can hold it.
     pub fn oldest_version(&self) -> u64 {
-        if self.stored_state { 2 } else { 1 }
+        if self.stored_state || self.program.is_some() { 2 } else { 1 }
     }
 
     pub fn to_json(&self) -> String {

@@ -1,6 +1,7 @@
 //! unpad's own files: safetensors with PyTorch's keys, and what those cannot say as JSON in the metadata.
 
 mod description;
+mod program;
 mod read;
 mod write;
 

@@ -7,11 +7,12 @@ use unpad_model::error::{refuse, within};
 use unpad_model::layers::{InitialState, Layers};
 use unpad_model::memory::mapped;
 use unpad_model::precision::PRECISIONS;
+use unpad_model::program::{Description as ProgramDescription, from_description};
 use unpad_model::weights::{self, Grid, key};
 use unpad_model::{Activation, Error, ErrorKind, Result, Weights};
 
 use super::description::{Description, Direction, corrupt};
-use super::{MARK, STATES, grid_fields};
+use super::{MARK, STATES, grid_fields, program};
 use crate::catalog::{Catalog, LayerInfo, check_nonlinearity};
 use crate::keyed::Container;
 use crate::number::Number;
@@ -77,13 +78,33 @@ impl Unread<'_, '_> {
         Ok(weights)
     }
 
-    fn layers(&mut self, description: &Description) -> Result<Layers<'static, f64>> {
-        let cells = &description.cells;
-        let is_bidirectional = matches!(&cells[..], [first, second, ..] if !first.is_reverse() && second.is_reverse());
+    fn own_cell(&mut self, described: ProgramDescription) -> Result<Layers<'static, f64>> {
+        // The arrays first: the limits follow from their sizes, and preparing the program takes memory.
+        let mut arrays = Vec::new();
+        for (index, parameter) in described.parameters.iter().enumerate() {
+            let key = program::key(index, &parameter.name);
+            let array = self.required(&key)?;
+            weights::check_shape(Some(array.shape()), &parameter.shape, || key)?;
+            arrays.push(array.into());
+        }
+        program::check_size(&described)?;
+        let layers = from_description(described).and_then(|program| Layers::from_program(program, arrays));
+        layers.map_err(|error| Error::new(ErrorKind::Format, format!("its program is refused: {error}")))
+    }
+
+    fn built_in(&mut self, cells: &[Direction]) -> Result<Layers<'static, f64>> {
+        let is_bidirectional = matches!(cells, [first, second, ..] if !first.is_reverse() && second.is_reverse());
         let directions = 1 + usize::from(is_bidirectional);
         let weights = cells.iter().enumerate().map(|(index, cell)| self.weights(cell, index / directions));
-        let layers = Layers::new(weights.collect::<Result<_>>()?)?;
+        Layers::new(weights.collect::<Result<_>>()?)
+    }
 
+    fn layers(&mut self, description: Description) -> Result<Layers<'static, f64>> {
+        let layers = match description.program {
+            None => self.built_in(&description.cells)?,
+            Some(own) if description.cells.is_empty() => self.own_cell(own)?,
+            Some(_) => return Err(corrupt("it has both cells and a program")),
+        };
         let initial_state = match (description.stored_state, description.needs_state) {
             (false, false) => InitialState::Zero,
             (false, true) => InitialState::Unknown,
@@ -123,16 +144,13 @@ impl Catalog for Saved<'_> {
         let Some(precision) = PRECISIONS.into_iter().find(|precision| precision.name() == description.precision) else {
             return Err(corrupt(format_args!("{:?} is no precision", description.precision)));
         };
+        let options = Options { batch_first: description.batch_first, precision };
         let mut unread = Unread { keys: self.0.keys().into_iter().collect(), file: &mut self.0, is_f64: false };
-        let layers = unread.layers(&description)?;
+        let layers = unread.layers(description)?;
         if let Some(stray) = unread.keys.first() {
             refuse!(Format, "it holds {stray}, which is no part of the layer that its metadata describes.");
         }
         check_nonlinearity(&layers, nonlinearity)?;
-        Ok(Stored {
-            layers,
-            options: Options { batch_first: description.batch_first, precision },
-            is_f64: unread.is_f64,
-        })
+        Ok(Stored { layers, options, is_f64: unread.is_f64 })
     }
 }

@@ -11,7 +11,7 @@ use unpad_model::weights::{self, key};
 use unpad_model::{Cell, Error, ErrorKind, Real, Result, Weights};
 
 use super::description::{Description, Direction};
-use super::{MARK, STATES, grid_fields};
+use super::{MARK, STATES, grid_fields, program};
 use crate::Options;
 use crate::state_dict::{VARIANT, is_pytorchs_field};
 
@@ -35,12 +35,9 @@ fn is_pytorchs<T: Real>(weights: &Weights<T>) -> bool {
         && weights::arrays(weights).all(|(field, _)| is_pytorchs_field(field))
 }
 
-/// The arrays of one direction, by their fields.
-fn fields<T: Real>(weights: &Weights<T>, is_variant: bool) -> Result<Vec<(String, Encoded)>> {
+/// What a direction of a built-in cell has in a file besides its parameters, by field.
+fn extras<T: Real>(weights: &Weights<T>, is_variant: bool) -> Result<Vec<(String, Encoded)>> {
     let mut fields = Vec::new();
-    for (field, array) in weights::arrays(weights) {
-        fields.push((field.to_owned(), encode(&array)?));
-    }
     if is_variant {
         fields.push((VARIANT.to_owned(), (Dtype::U8, vec![0], Vec::new())));
     }
@@ -64,13 +61,23 @@ pub fn to_bytes<T: Real>(layers: &Layers<T>, options: Options) -> Result<Vec<u8>
         needs_state: matches!(layers.initial_state(), InitialState::Unknown),
         stored_state: matches!(layers.initial_state(), InitialState::Stored(_)),
         cells: Vec::new(),
+        program: layers.own_program().map(unpad_model::program::description).cloned(),
     };
     let mut arrays = Vec::new();
+    if let Some(own) = &description.program {
+        program::check_size(own)?;
+        for (index, (name, array)) in layers.parameters(0).enumerate() {
+            arrays.push((program::key(index, name), encode(&array)?));
+        }
+    }
     for (index, weights) in layers.weights().iter().enumerate() {
         description.cells.push(Direction::new(weights.cell, weights.reverse)?);
-        for (field, array) in fields(weights, description.stored_state || !is_pytorchs(weights))? {
-            arrays.push((key(&field, index / layers.directions(), weights.reverse), array));
+        let key = |field: &str| key(field, index / layers.directions(), weights.reverse);
+        for (name, array) in layers.parameters(index) {
+            arrays.push((key(name), encode(&array)?));
         }
+        let extras = extras(weights, description.stored_state || !is_pytorchs(weights))?;
+        arrays.extend(extras.into_iter().map(|(field, array)| (key(&field), array)));
     }
     if let InitialState::Stored(states) = layers.initial_state() {
         for (name, state) in STATES.into_iter().zip(states) {

@@ -51,7 +51,7 @@ impl<'p> Search<'p> {
             Some(("collections.OrderedDict", &[pairs])) => pickle.items(pairs),
             _ => &[],
         };
-        self.budget.spend(32 * (pairs.len() + object.entries.len() + object.items.len()) as u64)?;
+        self.budget.spend(16 * pairs.len() as u64)?;
         let pairs = pairs.iter().filter_map(|&pair| pickle.items(pair).first_chunk().map(|&[key, item]| (key, item)));
         let items = (0..).map(Value::Int).zip(object.items.iter().copied());
         Ok(object.entries.iter().copied().chain(pairs).chain(items).collect())
@@ -99,7 +99,10 @@ impl<'p> Search<'p> {
         let pickle = self.pickle;
         let mut registered = HashSet::new();
         for registry in REGISTRIES.into_iter().filter_map(|name| pickle.entry(attributes, name)) {
-            registered.extend(self.children(registry)?.into_iter().filter_map(|(key, _)| pickle.text(key)));
+            // Any number of modules can share one registry.
+            let members = self.children(registry)?;
+            self.budget.spend(16 * members.len() as u64)?;
+            registered.extend(members.into_iter().filter_map(|(key, _)| pickle.text(key)));
             self.visit(registry, depth + 1, is_inside)?;
         }
         // A weight may be a plain attribute. That of a computed one is only the last call's, and may be stale.

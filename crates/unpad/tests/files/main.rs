@@ -1,6 +1,7 @@
 //! Saving, loading and ONNX's arrays, from Rust. The Python tests try the files of other programs.
 
 mod initial_state;
+mod programs;
 mod version_1;
 
 use unpad::ndarray::{Array, Array1, Array2, Array3, arr1};
