@@ -1,5 +1,6 @@
 """The arrays of a state dict that may belong to recurrent layers."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from . import _native
 from ._arrays import F32, F64, Array, float_type, floats
 
 _PARAMETERS = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
+_PLAIN_NAME = re.compile(rf"({'|'.join(_PARAMETERS)})(_l\d+(_reverse)?)?$")
 
 
 def _recurrent(weights: Mapping[Any, object], path: str = "") -> Iterator[tuple[str, object]]:
@@ -20,7 +22,8 @@ def _recurrent(weights: Mapping[Any, object], path: str = "") -> Iterator[tuple[
         value = weights[key] if is_recurrent or isinstance(weights, dict) else None
         if isinstance(value, dict) or (is_recurrent and isinstance(value, Mapping)):
             yield from _recurrent(value, f"{name}.")
-        elif is_recurrent and not isinstance(value, int | float | str):
+        # A number under a name like `weight_hh_dropout` is a setting.
+        elif is_recurrent and (not isinstance(value, int | float | str) or _PLAIN_NAME.search(name)):
             yield name, value
 
 

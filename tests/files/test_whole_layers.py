@@ -154,11 +154,13 @@ def test_what_the_file_does_not_determine_is_refused_by_name(key, change):
             load()
 
 
-def test_biases_as_lists_are_not_passed_over(path):
+def test_biases_as_lists_or_numbers_are_not_passed_over(path):
     state = nn.GRU(3, 4).state_dict()
     torch.save({key: value.tolist() if "bias" in key else value for key, value in state.items()}, path)
     with pytest.raises(ValueError, match="bias_ih_l0: it is neither a tensor"):
         unpad.Rnn.load(path)
+    with pytest.raises(ValueError, match="bias_ih_l0 has shape"):
+        unpad.Rnn.from_state_dict({key: 0.5 if "bias" in key else value for key, value in state.items()})
 
 
 CHANGES = [

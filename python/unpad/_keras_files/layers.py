@@ -209,7 +209,8 @@ class _Finder:
 
 def find_layers(file: File) -> list[Layer]:
     """Every recurrent layer, each with a name of its own."""
-    finder, layers = _Finder(file), []
+    finder = _Finder(file)
+    layers: list[Layer] = []
     if file.config:
         layers += finder.configured(_Scope(file, (), "", list(finder.unclaimed)), file.config, {})
     layers += finder.unconfigured()

@@ -15,9 +15,10 @@ fn they_open() {
     }
 }
 
+/// The other files are older than the mark of a variant.
 #[test]
 fn their_layers_are_still_written_with_the_same_bytes() {
-    for name in ["lstm", "gru", "rnn", "quantised", "needs-state"] {
+    for name in ["quantised", "needs-state"] {
         assert!(Rnn::<f32>::from_bytes(&file(name), None, None).unwrap().to_bytes().unwrap() == file(name), "{name}");
     }
 }
