@@ -47,7 +47,7 @@ build: .venv/.examples
 test: .venv/.dev build
 	$(CARGO_TEST)
 	levels=$$($(BIN)/python tests/lower_levels.py) && for level in $$levels; do \
-		UNPAD_SIMD=$$level $(CARGO_TEST) --test engine --test guard_pages || exit 1; \
+		UNPAD_SIMD=$$level $(CARGO_TEST) --test engine --test programs --test guard_pages || exit 1; \
 	done
 	$(BIN)/pytest
 

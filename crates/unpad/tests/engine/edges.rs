@@ -3,7 +3,7 @@
 use unpad::ndarray::{Array1, Axis, array};
 use unpad::{Activation, Batch, Cell, ErrorKind, Layout, Real, Rnn, Stack, Weights};
 
-use crate::cases::{Case, Dice, SMALL};
+use crate::cases::{Case, Dice, Kind, SMALL};
 use crate::oracle::activate;
 
 /// `activation` of each value: a one-unit cell with an input weight of 1, on sequences of one step.
@@ -69,4 +69,22 @@ fn a_slice_must_have_the_layouts_size() {
     let layout = Layout::time_first(2, &[2, 1]).unwrap();
     assert!(Batch::from_slice(&[0.0f32; 12], 3, &layout).is_ok());
     assert_eq!(Batch::from_slice(&[0.0f32; 13], 3, &layout).unwrap_err().kind(), ErrorKind::Shape);
+}
+
+#[test]
+fn a_zero_state_does_not_hide_a_recurrent_weight_that_is_not_finite() {
+    for seed in 0..100 {
+        let dice = &mut Dice::new(seed);
+        let mut case = Case::new(dice, Kind { variants: false, longest: 2, ..SMALL });
+        case.state = case.stack.zero_state(case.ragged.batch()).unwrap();
+        let mut weight_hh = case.stack.parameters_mut().nth(1).unwrap();
+        let at = dice.below(weight_hh.len());
+        *weight_hh.iter_mut().nth(at).unwrap() = dice.pick(&[f64::NAN, f64::INFINITY]);
+
+        let (batch, expected) = (|| Batch::new(&case.x, &case.ragged), Case { resets: None, ..case.clone() }.expected().0);
+        let prepared = Rnn::new(case.stack.clone()).unwrap().run(batch(), None).unwrap();
+        for output in [prepared, case.stack.record(batch(), None).unwrap().0] {
+            assert_eq!(output.values.mapv(f64::is_nan), expected.mapv(f64::is_nan), "seed {seed}");
+        }
+    }
 }

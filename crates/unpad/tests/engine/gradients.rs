@@ -1,11 +1,9 @@
 //! The backward pass against differences of the oracle, and against itself.
 
 use unpad::ndarray::{Array2, ArrayD, ArrayViewMutD, OwnedRepr};
-use unpad::{Batch, ErrorKind, Gradients, Layout, Real, Stack, State, with_num_threads};
+use unpad::{Batch, ErrorKind, Gradients, Layout, Real, Stack, State, TapeView, with_num_threads};
 
 use crate::cases::{Case, Dice, Kind, LARGE, SMALL, assert_close, flat, random_like};
-
-const TRAINABLE: Kind = Kind { variants: false, ..SMALL };
 
 /// The loss is the sum of the output and the final state, weighted by these.
 struct Loss {
@@ -76,9 +74,9 @@ fn moved(case: &Case, place: usize, step: &ArrayD<f64>) -> Case {
 
 #[test]
 fn every_gradient_is_the_oracles_slope() {
-    for seed in 0..60 {
+    for seed in 0..120 {
         let dice = &mut Dice::new(seed);
-        let case = Case::new(dice, Kind { batches: &[1, 2, 5], longest: 5, ..TRAINABLE });
+        let case = Case::new(dice, Kind { batches: &[1, 2, 5], longest: 5, ..SMALL });
         let loss = Loss::new(dice, &case);
         for (place, gradient) in loss.gradients::<f64>(&case, &case.layout(dice), |_| true).iter().flatten().enumerate()
         {
@@ -97,7 +95,7 @@ fn every_gradient_is_the_oracles_slope() {
 fn threads_and_skipped_gradients_change_nothing_but_rounding() {
     for seed in 0..24 {
         let dice = &mut Dice::new(seed);
-        let case = Case::new(dice, Kind { variants: false, ..LARGE });
+        let case = Case::new(dice, LARGE);
         let loss = Loss::new(dice, &case);
         let expected = with_num_threads(1, || Ok(loss.gradients::<f64>(&case, &case.ragged, |_| true))).unwrap();
         let (layout, threads) = (case.layout(dice), dice.pick(&[2, 3, 8, 64]));
@@ -117,7 +115,7 @@ fn threads_and_skipped_gradients_change_nothing_but_rounding() {
 fn f32_gradients_are_close_to_f64s() {
     for seed in 0..60 {
         let dice = &mut Dice::new(seed);
-        let case = Case::new(dice, TRAINABLE);
+        let case = Case::new(dice, SMALL);
         let (loss, layout) = (Loss::new(dice, &case), case.layout(dice));
         let (narrow, wide) =
             (loss.gradients::<f32>(&case, &layout, |_| true), loss.gradients::<f64>(&case, &layout, |_| true));
@@ -131,8 +129,33 @@ fn f32_gradients_are_close_to_f64s() {
 
 #[test]
 fn a_tape_of_another_stack_is_refused() {
-    let (first, second) = (Case::new(&mut Dice::new(1), TRAINABLE), Case::new(&mut Dice::new(2), TRAINABLE));
+    let (first, second) = (Case::new(&mut Dice::new(1), SMALL), Case::new(&mut Dice::new(2), SMALL));
     let (_, tape) = first.stack.record(Batch::new(&first.x, &first.ragged), None).unwrap();
     let refusal = second.stack.backward(&tape, first.x.view(), None, None, &mut second.stack.gradients(None).unwrap());
     assert_eq!(refusal.unwrap_err().kind(), ErrorKind::Weights);
+}
+
+#[test]
+fn a_tape_in_the_callers_memory_gives_the_same_bits_and_needs_the_input_only_for_its_weights() {
+    for seed in 0..20 {
+        let dice = &mut Dice::new(seed);
+        let Case { stack, ragged, x, resets, state } = &Case::new(dice, SMALL);
+        let batch = || resets.iter().fold(Batch::new(x, ragged), Batch::with_resets);
+        let (output, tape) = stack.record(batch(), Some(state)).unwrap();
+        let [mut expected, mut actual] = [(); 2].map(|()| stack.gradients(Some(x.shape())).unwrap());
+        stack.backward(&tape, x.view(), Some(output.values.view()), None, &mut expected).unwrap();
+
+        let (mut own, mut values) = (vec![f64::NAN; stack.tape_len(ragged).unwrap()], output.values.clone());
+        stack.record_onto(batch(), values.view_mut(), &mut state.clone(), &mut own).unwrap();
+        let view = || resets.iter().fold(TapeView::new(&own, ragged), TapeView::with_resets);
+        let refusal = stack.backward_from(view(), None, Some(values.view()), None, &mut actual).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Argument);
+        for (index, (name, _)) in stack.parameters().enumerate() {
+            if name.starts_with("weight_ih_l0") {
+                [actual.parameters[index], expected.parameters[index]] = [None, None];
+            }
+        }
+        stack.backward_from(view(), None, Some(values.view()), None, &mut actual).unwrap();
+        assert!(actual.input == expected.input && actual.parameters == expected.parameters, "seed {seed}");
+    }
 }
