@@ -23,37 +23,43 @@ pub(super) unsafe fn run<V: Vector>(body: Body, operands: &Operands<V::T>) {
     }
 }
 
-/// The same operands, with write `result` readable as read `read`.
-fn rereading<T: Copy>(operands: &Operands<T>, result: usize, read: usize) -> Operands<T> {
-    let mut reads = operands.reads;
-    reads[read] = operands.writes[result];
-    Operands { reads, ..*operands }
-}
-
 /// Two passes, because one chain of dependent activations would be longer than the CPU looks ahead.
 ///
 /// # Safety
 /// That of [`run`], for [`Body::Lstm`].
 unsafe fn lstm<V: Vector>(operands: &Operands<V::T>) {
-    // SAFETY: the caller's promise. The second pass reads the `c'` that the first wrote.
+    #[inline(always)]
+    fn cell<V: Vector>([i, f, g, c]: [V; 4]) -> [V; 4] {
+        let [i, f, g] = [sigmoid(i), sigmoid(f), tanh(g)];
+        [i, f, g, f.mul_add(c, i * g)]
+    }
+    let [i, f, g, o, c, ..] = operands.reads;
+    // SAFETY: the caller's promise. The second pass reads the cell state that the first wrote.
     unsafe {
-        columnwise!(operands, [0, 1, 2, 4] -> [0, 1, 2, 4], |[i, f, g, c]| {
-            let [i, f, g] = [sigmoid(i), sigmoid(f), tanh(g)];
-            [i, f, g, f.mul_add(c, i * g)]
-        });
-        columnwise!(&rereading(operands, 4, 4), [3, 4] -> [3, 5], |[o, next_c]| {
-            let o = sigmoid(o);
-            [o, o * tanh(next_c)]
-        });
+        match operands.writes[..operands.results] {
+            [kept_i, kept_f, kept_g, kept_o, next_c, next_h] => {
+                columnwise!(operands, [i, f, g, c] -> [kept_i, kept_f, kept_g, next_c], None, |sums| cell(sums));
+                columnwise!(operands, [o, next_c] -> [kept_o, next_h], operands.echo, |[o, c]| {
+                    let o = sigmoid(o);
+                    [o, o * tanh(c)]
+                });
+            }
+            [next_c, next_h] => {
+                columnwise!(operands, [i, f, g, c] -> [next_c], None, |sums| [cell(sums)[3]]);
+                columnwise!(operands, [o, next_c] -> [next_h], operands.echo, |[o, c]| [sigmoid(o) * tanh(c)]);
+            }
+            _ => unreachable!("an LSTM writes all of its gates or none"),
+        }
     }
 }
 
 /// # Safety
 /// That of [`run`], for [`Body::LstmGradient`].
 unsafe fn lstm_gradient<V: Vector>(operands: &Operands<V::T>) {
+    let (reads, [di, df, dg, d_o, dc, ..]) = (operands.reads, operands.writes);
     // SAFETY: the caller's promise.
     unsafe {
-        columnwise!(operands, [0, 1, 2, 3, 4, 5, 6] -> [0, 1, 2, 3, 4], |[i, f, g, o, c, later_dc, dh]| {
+        columnwise!(operands, reads -> [di, df, dg, d_o, dc], operands.echo, |[i, f, g, o, c, later_dc, dh]| {
             let one = V::one();
             let squashed = tanh(f.mul_add(c, i * g));
             let dc = (dh * o).mul_add(one - squashed * squashed, later_dc);
@@ -65,31 +71,45 @@ unsafe fn lstm_gradient<V: Vector>(operands: &Operands<V::T>) {
     }
 }
 
-/// Two passes, as for the LSTM.
+/// Two passes, as for the LSTM. Between them the candidate's input waits in the place of the next state.
 ///
 /// # Safety
 /// That of [`run`], for [`Body::Gru`].
 unsafe fn gru<V: Vector>(operands: &Operands<V::T>) {
-    // SAFETY: the caller's promise. The candidate's input waits in the place of the candidate, and each vector of it
-    // is read before it is overwritten.
+    #[inline(always)]
+    fn reset<V: Vector>([r, recurrent_n, input_n]: [V; 3]) -> [V; 2] {
+        let r = sigmoid(r);
+        [r, r.mul_add(recurrent_n, input_n)]
+    }
+    #[inline(always)]
+    fn update<V: Vector>([z, n, h]: [V; 3]) -> [V; 3] {
+        let [z, n] = [sigmoid(z), tanh(n)];
+        [z, n, z.mul_add(h - n, n)]
+    }
+    let [r, z, recurrent_n, input_n, h, ..] = operands.reads;
+    // SAFETY: the caller's promise. The second pass reads each vector of `next_h` before it overwrites it.
     unsafe {
-        columnwise!(operands, [0, 2, 3] -> [0, 2], |[r, recurrent_n, input_n]| {
-            let r = sigmoid(r);
-            [r, r.mul_add(recurrent_n, input_n)]
-        });
-        columnwise!(&rereading(operands, 2, 2), [1, 2, 4] -> [1, 2, 3], |[z, n, h]| {
-            let [z, n] = [sigmoid(z), tanh(n)];
-            [z, n, z.mul_add(h - n, n)]
-        });
+        match operands.writes[..operands.results] {
+            [kept_r, kept_z, kept_n, next_h] => {
+                columnwise!(operands, [r, recurrent_n, input_n] -> [kept_r, next_h], None, |sums| reset(sums));
+                columnwise!(operands, [z, next_h, h] -> [kept_z, kept_n, next_h], operands.echo, |sums| update(sums));
+            }
+            [next_h] => {
+                columnwise!(operands, [r, recurrent_n, input_n] -> [next_h], None, |sums| [reset(sums)[1]]);
+                columnwise!(operands, [z, next_h, h] -> [next_h], operands.echo, |sums| [update(sums)[2]]);
+            }
+            _ => unreachable!("a GRU writes all of its gates or none"),
+        }
     }
 }
 
 /// # Safety
 /// That of [`run`], for [`Body::GruGradient`].
 unsafe fn gru_gradient<V: Vector>(operands: &Operands<V::T>) {
+    let ([reads @ .., _], [writes @ .., _, _]) = (operands.reads, operands.writes);
     // SAFETY: the caller's promise.
     unsafe {
-        columnwise!(operands, [0, 1, 2, 3, 4, 5] -> [0, 1, 2, 3, 4], |[r, z, n, recurrent_n, h, dh]| {
+        columnwise!(operands, reads -> writes, operands.echo, |[r, z, n, recurrent_n, h, dh]| {
             let one = V::one();
             let dn = dh * ((one - z) * (one - n * n));
             let dr = dn * (recurrent_n * r * (one - r));

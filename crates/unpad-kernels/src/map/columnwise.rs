@@ -4,16 +4,18 @@ use unpad_model::Function;
 
 use super::{Operands, math};
 use crate::activation::{sigmoid, tanh};
+use crate::rows::Rows;
 use crate::simd::Vector;
 
-/// `columnwise!(operands, [2, 0] -> [1], |[a, b]| [a + b])` computes write 1 from reads 2 and 0, a vector at a time.
-/// It only compiles in an `unsafe` block, which must meet the contract of [`each_vector`].
+/// `columnwise!(operands, [read, ..] -> [write, ..], echo, |[a, ..]| [result, ..])` is [`each_vector`] with its closure
+/// inlined. It only compiles in an `unsafe` block, which must meet that function's contract.
 macro_rules! columnwise {
-    ($operands:expr, $reads:tt -> $writes:tt, |$values:tt| $results:expr) => {
+    ($operands:expr, $reads:tt -> $writes:tt, $echo:expr, |$values:tt| $results:expr) => {
         $crate::map::columnwise::each_vector::<V, _, _>(
-            $operands,
+            [$operands.rows, $operands.width],
             $reads,
             $writes,
+            $echo,
             #[inline(always)]
             |$values| $results,
         )
@@ -21,29 +23,35 @@ macro_rules! columnwise {
 }
 pub(super) use columnwise;
 
-/// Sets these `writes` of `operands` to `compute` of these `reads`, which are indices into its two lists.
+/// Sets `writes` to `compute` of `reads`, a vector at a time, and `echo` to the last of the writes.
 ///
 /// # Safety
-/// Each of them has `operands.rows` rows of `operands.width`. The writes are this thread's alone.
+/// Each of them has `rows` rows of `width`. The writes and the echo are this thread's alone. One may be a read too,
+/// but does not overlap one otherwise.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops")]
 pub(super) unsafe fn each_vector<V: Vector, const READS: usize, const WRITES: usize>(
-    operands: &Operands<V::T>,
-    reads: [usize; READS],
-    writes: [usize; WRITES],
+    [rows, width]: [usize; 2],
+    reads: [Rows<V::T>; READS],
+    writes: [Rows<V::T>; WRITES],
+    echo: Option<Rows<V::T>>,
     compute: impl Fn([V; READS]) -> [V; WRITES],
 ) {
     V::enabled(
         #[inline(always)]
         // SAFETY: the caller's promise. Whole vectors end within the width, and the last one is cut to it.
         move || unsafe {
-            let whole = operands.width / V::LANES * V::LANES;
-            let rest = operands.width - whole;
-            let (reads, writes) =
-                (reads.map(|index| operands.reads[index]), writes.map(|index| operands.writes[index]));
-            for row in 0..operands.rows {
-                let (from, to) = (reads.map(|rows| rows.at(row)), writes.map(|rows| rows.at(row)));
-                let mut values = [V::zero(); READS];
+            let (mut from, mut to) = ([std::ptr::null_mut(); READS], [std::ptr::null_mut(); WRITES]);
+            let mut values = [V::zero(); READS];
+            let whole = width / V::LANES * V::LANES;
+            for row in 0..rows {
+                for index in 0..READS {
+                    from[index] = reads[index].at(row);
+                }
+                for index in 0..WRITES {
+                    to[index] = writes[index].at(row);
+                }
+                let echo = if let Some(echo) = echo { Some(echo.at(row)) } else { None };
                 let mut at = 0;
                 while at < whole {
                     for index in 0..READS {
@@ -53,15 +61,21 @@ pub(super) unsafe fn each_vector<V: Vector, const READS: usize, const WRITES: us
                     for index in 0..WRITES {
                         results[index].store(to[index].add(at));
                     }
+                    if let Some(echo) = echo {
+                        results[WRITES - 1].store(echo.add(at));
+                    }
                     at += V::LANES;
                 }
-                if rest > 0 {
+                if whole < width {
                     for index in 0..READS {
-                        values[index] = V::load_part(from[index].add(whole), rest);
+                        values[index] = V::load_part(from[index].add(whole), width - whole);
                     }
                     let results = compute(values);
                     for index in 0..WRITES {
-                        results[index].store_part(to[index].add(whole), rest);
+                        results[index].store_part(to[index].add(whole), width - whole);
+                    }
+                    if let Some(echo) = echo {
+                        results[WRITES - 1].store_part(echo.add(whole), width - whole);
                     }
                 }
             }
@@ -73,19 +87,20 @@ pub(super) unsafe fn each_vector<V: Vector, const READS: usize, const WRITES: us
 /// The one write has `operands.rows` rows of `operands.width`, and is this thread's alone.
 pub(super) unsafe fn fill<V: Vector>(value: f64, operands: &Operands<V::T>) {
     // SAFETY: the caller's promise.
-    unsafe { columnwise!(operands, [] -> [0], |[]| [V::constant(value)]) }
+    unsafe { columnwise!(operands, [] -> [operands.writes[0]], None, |[]| [V::constant(value)]) }
 }
 
 /// # Safety
 /// That of [`each_vector`], for as many reads as `function` takes and one write.
 pub(super) unsafe fn apply<V: Vector>(function: Function, operands: &Operands<V::T>) {
+    let ([first, second, third, ..], result) = (operands.reads, operands.writes[0]);
     macro_rules! kernel {
-        (|$a:ident| $result:expr) => { kernel!([0] [$a] $result) };
-        (|$a:ident, $b:ident| $result:expr) => { kernel!([0, 1] [$a, $b] $result) };
-        (|$a:ident, $b:ident, $c:ident| $result:expr) => { kernel!([0, 1, 2] [$a, $b, $c] $result) };
+        (|$a:ident| $result:expr) => { kernel!([first] [$a] $result) };
+        (|$a:ident, $b:ident| $result:expr) => { kernel!([first, second] [$a, $b] $result) };
+        (|$a:ident, $b:ident, $c:ident| $result:expr) => { kernel!([first, second, third] [$a, $b, $c] $result) };
         ($reads:tt $values:tt $result:expr) => {
             // SAFETY: the caller's promise; each arm below names as many operands as its function has.
-            unsafe { columnwise!(operands, $reads -> [0], |$values| [$result]) }
+            unsafe { columnwise!(operands, $reads -> [result], operands.echo, |$values| [$result]) }
         };
     }
     match function {

@@ -12,6 +12,7 @@ mod tests;
 
 use std::ops::Range;
 
+use unpad_model::Function;
 use unpad_model::lower::{Columns, Instruction, Map, Serves};
 use unpad_model::program::Op;
 
@@ -35,6 +36,27 @@ pub(crate) struct Operands<T> {
     pub source_width: usize,
     pub reads: [Rows<T>; MOST_OPERANDS],
     pub writes: [Rows<T>; MOST_OPERANDS],
+    /// How many of `writes` there are.
+    pub results: usize,
+    /// Receives the last result of a columnwise instruction too.
+    pub echo: Option<Rows<T>>,
+}
+
+impl<T: Copy> Operands<T> {
+    fn none() -> Self {
+        let nowhere = [Rows::strided(std::ptr::null(), 0); MOST_OPERANDS];
+        Self { rows: 0, width: 0, source_width: 0, reads: nowhere, writes: nowhere, results: 0, echo: None }
+    }
+}
+
+/// Whether `next` only copies the last result of `instruction`, which can then store it twice.
+///
+/// Stores to the caller's memory miss the cache, and only cost nothing while there is arithmetic to do beside them.
+#[inline]
+fn echoes(instruction: &Instruction, next: &Instruction) -> bool {
+    matches!(next.op, Op::Apply(Function::Identity))
+        && matches!(instruction.op, Op::Apply(_) | Op::Body(_))
+        && instruction.writes.last() == next.reads.first()
 }
 
 /// The rows in a block of `map`, and so in its temporaries.
@@ -63,8 +85,7 @@ pub(crate) unsafe fn run<T: Copy>(
     is_wanted: impl Fn(Serves) -> bool,
     locate: impl Fn(Columns, Range<usize>) -> Rows<T>,
 ) {
-    let nowhere = [Rows::strided(std::ptr::null(), 0); MOST_OPERANDS];
-    let mut operands = Operands { rows: 0, width: 0, source_width: 0, reads: nowhere, writes: nowhere };
+    let mut operands = Operands::none();
     // A value of one column that is spread over the units belongs to all of them.
     let own = |columns: Columns| match &units {
         Some(units) if Some(columns.width) == map.units => {
@@ -77,7 +98,11 @@ pub(crate) unsafe fn run<T: Copy>(
     while first < rows.end {
         let block = first..rows.end.min(first + height);
         first = block.end;
-        for Instruction { op, reads, writes, .. } in map.instructions.iter().filter(|each| is_wanted(each.serves)) {
+        let mut wanted = map.instructions.iter().filter(|each| is_wanted(each.serves)).peekable();
+        while let Some(instruction @ Instruction { op, reads, writes, .. }) = wanted.next() {
+            let copy = wanted.next_if(|next| echoes(instruction, next));
+            operands.echo = copy.map(|copy| locate(own(copy.writes[0]), block.clone()));
+            operands.results = writes.len();
             for (rows, &columns) in operands.reads.iter_mut().zip(reads) {
                 *rows = locate(own(columns), block.clone());
             }

@@ -80,8 +80,9 @@ fn run_on<T: Real>(
     let mut sources = Vec::from_iter((0..reads).map(source));
     for level in Level::ALL.into_iter().filter(|level| level.is_available()) {
         let mut results = Vec::from_iter((0..writes).map(|_| Table::new(dice, [rows, width + 1], gap, |_| gap)));
-        let nowhere = [Rows::strided(std::ptr::null(), 0); MOST_OPERANDS];
-        let mut operands = Operands { rows, width, source_width, reads: nowhere, writes: nowhere };
+        let mut operands = Operands { rows, width, source_width, results: writes, ..Operands::none() };
+        let mut echo = results[0].clone();
+        operands.echo = (matches!(op, Op::Apply(_) | Op::Body(_)) && dice.coin()).then(|| echo.rows(dice.coin()));
         operands.reads.iter_mut().zip(&mut sources).for_each(|(rows, table)| *rows = table.rows(dice.coin()));
         operands.writes.iter_mut().zip(&mut results).for_each(|(rows, table)| *rows = table.rows(dice.coin()));
         let mode = FloatMode::flushing();
@@ -90,9 +91,14 @@ fn run_on<T: Real>(
         drop(mode);
         for row in 0..rows {
             let of = |tables: &[Table<T>], width| {
-                Vec::from_iter(tables.iter().map(|table| Vec::from_iter((0..width).map(|at| table.get(row, at).into_f64()))))
+                Vec::from_iter(
+                    tables.iter().map(|table| Vec::from_iter((0..width).map(|at| table.get(row, at).into_f64()))),
+                )
             };
             assert!(results.iter().all(|table| table.get(row, width) == gap), "{op:?} writes past its row");
+            let echoed =
+                |at| echo.get(row, at).into_f64().to_bits() == results[writes - 1].get(row, at).into_f64().to_bits();
+            assert!(operands.echo.is_none() || (0..=width).all(echoed), "{op:?} has a wrong echo");
             check(&of(&sources, source_width), &of(&results, width), level);
         }
     }
@@ -102,7 +108,9 @@ fn run_on<T: Real>(
 fn is_close<T: Real>(actual: f64, expected: f64, ulps: f64, scale: f64) -> bool {
     let rounded = T::from_f64(expected).into_f64();
     let allowed = ulps * T::epsilon().into_f64() * expected.abs().max(scale) + 2.0 * T::min_positive_value().into_f64();
-    actual == rounded || (actual.is_nan() && expected.is_nan()) || (rounded.is_finite() && (actual - expected).abs() <= allowed)
+    actual == rounded
+        || (actual.is_nan() && expected.is_nan())
+        || (rounded.is_finite() && (actual - expected).abs() <= allowed)
 }
 
 fn columnwise_shape(dice: &mut Dice, reads: usize, writes: usize) -> Shape {
@@ -112,7 +120,8 @@ fn columnwise_shape(dice: &mut Dice, reads: usize, writes: usize) -> Shape {
 
 /// Numbers of every size, ties, and the special ones.
 fn any_number(dice: &mut Dice) -> f64 {
-    const SPECIAL: [f64; 12] = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.0, 1e30, -1e30, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    const SPECIAL: [f64; 12] =
+        [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.0, 1e30, -1e30, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
     match dice.below(6) {
         0 => SPECIAL[dice.below(SPECIAL.len())],
         1 => dice.number::<f64>() * 10f64.powi(dice.below(40) as i32 - 30),
@@ -179,11 +188,12 @@ fn bodies<T: Real>() {
     for (body, reads) in [(Body::Lstm, 5), (Body::LstmGradient, 7), (Body::Gru, 5), (Body::GruGradient, 6)] {
         for seed in 0..50 {
             let dice = &mut Dice::new(seed);
-            let shape = columnwise_shape(dice, reads, body.parts());
+            let left_out = if dice.coin() { body.gates() } else { 0 };
+            let shape = columnwise_shape(dice, reads, body.parts() - left_out);
             run_on::<T>(&Op::Body(body), shape, dice, Dice::number, |sources, results, level| {
                 for column in 0..shape.width {
                     let expected = scalar_body(body, &Vec::from_iter(sources.iter().map(|source| source[column])));
-                    for (part, expected) in expected.into_iter().enumerate() {
+                    for (part, expected) in expected.into_iter().skip(left_out).enumerate() {
                         let is_right = is_close::<T>(results[part][column], expected, 8.0, 1.0);
                         assert!(is_right, "part {part} of {body:?}, seed {seed}, on {level:?}");
                     }
@@ -209,8 +219,10 @@ fn within_rows<T: Real>() {
             let first = at / size * size;
             if from_last { &row[at..first + size] } else { &row[first..=at] }.iter().sum()
         };
-        let largest = |row: &[f64], at: usize| row[at * size..][..size].iter().fold(f64::MIN, |a, &b| scalar(Max, &[a, b]));
-        let scattered = |row: &[f64], at: usize| picks.iter().zip(row).filter(|pair| *pair.0 == at).map(|pair| pair.1).sum();
+        let largest =
+            |row: &[f64], at: usize| row[at * size..][..size].iter().fold(f64::MIN, |a, &b| scalar(Max, &[a, b]));
+        let scattered =
+            |row: &[f64], at: usize| picks.iter().zip(row).filter(|pair| *pair.0 == at).map(|pair| pair.1).sum();
         type Scalar<'a> = &'a dyn Fn(&[f64], usize) -> f64;
         let cases: [(Op, usize, usize, Scalar); 7] = [
             (Op::Constant(0.25.into()), 1, whole, &|_, _| 0.25),
@@ -227,7 +239,10 @@ fn within_rows<T: Real>() {
             let shape = Shape { rows: dice.size(&[4]), reads: 1, source_width, writes: 1, width };
             run_on::<T>(&op, shape, dice, draw, |sources, results, level| {
                 for (at, &actual) in results[0].iter().enumerate() {
-                    assert!(is_close::<T>(actual, expected(&sources[0], at), 0.0, 0.0), "{op:?}, seed {seed}, on {level:?}");
+                    assert!(
+                        is_close::<T>(actual, expected(&sources[0], at), 0.0, 0.0),
+                        "{op:?}, seed {seed}, on {level:?}"
+                    );
                 }
             });
         }

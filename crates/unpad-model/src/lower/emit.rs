@@ -1,11 +1,12 @@
 //! Gives each value its columns in an array, and writes the products and instructions that compute it there.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use super::graph::{Graph, Sink, SinkKind};
 use super::timing::{FIRST_OF_STEP, Timing, When};
 use super::{Array, Columns, Instruction, LINE, Pass, Phase, Product, Reduction, Serves, Stage, sharing};
-use crate::program::{Block, Function, Node, Op, Value};
+use crate::program::{Block, Body, Function, Node, Op, Value};
 
 /// Fills in the operations of `pass`, which has its inputs, outputs and states, from `graph`.
 ///
@@ -183,8 +184,11 @@ impl Emitter<'_> {
 
     fn copy(&mut self, from: Columns, to: Columns, when: When, serves: Serves) {
         if from != to {
-            let op = Op::Apply(Function::Identity);
-            self.instruct(when, Instruction { op, reads: vec![from], writes: vec![to], serves });
+            let copy = Instruction { op: Op::Apply(Function::Identity), reads: vec![from], writes: vec![to], serves };
+            // Right after the instruction that computes the value, which a back end can then have store it twice.
+            let instructions = &mut self.phases.entry(when).or_default().map.instructions;
+            let producer = instructions.iter().rposition(|instruction| instruction.writes.last() == Some(&from));
+            instructions.insert(producer.map_or(instructions.len(), |index| index + 1), copy);
         }
     }
 
@@ -218,15 +222,20 @@ impl Emitter<'_> {
             Op::Product(ref block) => self.multiply(value, block, serves),
             Op::Part(_) => {}
             _ => {
-                // A body's parts follow it.
-                let results =
-                    if let Op::Body(body) = op { value + 1..value + 1 + body.parts() } else { value..value + 1 };
+                let results = if let Op::Body(body) = *op { self.results(value, body) } else { value..value + 1 };
                 let reads = operands.iter().map(|&operand| self.read(operand, when.0)).collect();
                 let writes = results.map(|result| self.place(result)).collect();
                 self.instruct(when, Instruction { op: op.clone(), reads, writes, serves });
             }
         }
         self.release_operands(value);
+    }
+
+    /// The parts that follow the `body` at `value`, without its gates if none of them is read.
+    fn results(&self, value: Value, body: Body) -> Range<Value> {
+        let gates = value + 1..value + 1 + body.gates();
+        let first = if gates.clone().all(|gate| self.timing.serves[gate].is_none()) { gates.end } else { gates.start };
+        first..value + 1 + body.parts()
     }
 
     fn multiply(&mut self, value: Value, block: &Block, serves: Serves) {

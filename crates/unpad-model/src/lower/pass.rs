@@ -101,7 +101,7 @@ pub struct Instruction {
     pub op: Op,
     /// Its operands.
     pub reads: Vec<Columns>,
-    /// Its one result, or a body's several.
+    /// Its one result, or a body's several: all of its parts, or only its next states if nothing reads its gates.
     pub writes: Vec<Columns>,
     /// What it is for.
     pub serves: Serves,

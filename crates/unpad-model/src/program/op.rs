@@ -213,6 +213,15 @@ pub enum Body {
 }
 
 impl Body {
+    /// How many of its first results are gates, which only a tape wants.
+    pub fn gates(self) -> usize {
+        match self {
+            Self::Lstm => 4,
+            Self::Gru => 3,
+            Self::LstmGradient | Self::GruGradient => 0,
+        }
+    }
+
     /// How many results it has.
     pub fn parts(self) -> usize {
         match self {

@@ -81,7 +81,8 @@ fn a_zero_state_does_not_hide_a_recurrent_weight_that_is_not_finite() {
         let at = dice.below(weight_hh.len());
         *weight_hh.iter_mut().nth(at).unwrap() = dice.pick(&[f64::NAN, f64::INFINITY]);
 
-        let (batch, expected) = (|| Batch::new(&case.x, &case.ragged), Case { resets: None, ..case.clone() }.expected().0);
+        let (batch, expected) =
+            (|| Batch::new(&case.x, &case.ragged), Case { resets: None, ..case.clone() }.expected().0);
         let prepared = Rnn::new(case.stack.clone()).unwrap().run(batch(), None).unwrap();
         for output in [prepared, case.stack.record(batch(), None).unwrap().0] {
             assert_eq!(output.values.mapv(f64::is_nan), expected.mapv(f64::is_nan), "seed {seed}");

@@ -12,7 +12,7 @@ fn new_cell(inputs: usize, units: usize) -> Program {
     let [h, fast, slow] = ["h", "fast", "slow"].map(|name| cell.state(name, units));
     let gates = cell.concat(&[x, h]).linear(&cell.matrix("gates", 2 * units, inputs + units));
     let [keep, leak] = (gates.layer_norm(1e-5) * cell.vector("gain", 2 * units)).sigmoid().chunks();
-    let next_fast = (keep * fast).linear(&cell.matrix("mix", units, units)).tanh();
+    let next_fast = (keep * fast + leak).linear(&cell.matrix("mix", units, units)).tanh();
     let next_slow = slow + leak * (next_fast - slow);
     cell.update(h, next_fast + next_slow);
     cell.update(fast, next_fast);
@@ -43,7 +43,8 @@ fn it_is_a_layer_like_any_other() {
     let mut trial = Trial { reverse: false, ..Trial::new(&new_cell(3, 20), &[5], &mut dice(0)) };
     trial.arguments[3].iter_mut().for_each(|state| state.fill(0.0));
     let [outputs, states] = trial.read();
-    let stack = Stack::from_program(&trial.program, trial.arguments[0].iter().map(|array| array.view().into()).collect());
+    let stack =
+        Stack::from_program(&trial.program, trial.arguments[0].iter().map(|array| array.view().into()).collect());
     let rnn = Rnn::new(stack.unwrap()).unwrap();
     let x = trial.arguments[1][0].view().into_dimensionality::<Ix2>().unwrap();
 
@@ -117,7 +118,8 @@ fn arrays_that_do_not_fit_the_program_are_refused() {
     let (scan, inputs) = (unpad::Scan::new(&trial.program, &parameters).unwrap(), [trial.arguments[1][0].view()]);
     let refusal = |layout: &Layout, states: usize, tape: usize| {
         let (mut output, mut state) = (trial.weights[0][0].clone(), unpad::ndarray::Array3::zeros((states, 1, 4)));
-        let (inputs, states) = (unpad::ScanInputs::new(layout, &inputs, &[]), &mut Vec::from_iter(state.outer_iter_mut()));
+        let (inputs, states) =
+            (unpad::ScanInputs::new(layout, &inputs, &[]), &mut Vec::from_iter(state.outer_iter_mut()));
         let error = scan.forward(&inputs, states, &mut [output.view_mut()], Some(&mut vec![0.0; tape])).unwrap_err();
         assert_eq!(output, trial.weights[0][0]);
         error.to_string()

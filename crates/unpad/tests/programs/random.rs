@@ -179,7 +179,8 @@ fn program(dice: &mut TestRng, units: usize) -> Program {
     for index in 0..writer.program.states.len() {
         let next = writer.of_width(writer.program.states[index].width);
         // A state that is only moved, or is a bare product, cannot run away.
-        let is_tame = writer.program.nodes[next].operands.iter().all(|&of| writer.program.nodes[of].operands.is_empty());
+        let is_tame =
+            writer.program.nodes[next].operands.iter().all(|&of| writer.program.nodes[of].operands.is_empty());
         let next = if is_tame || writer.below(8) == 0 { next } else { writer.apply(Tanh, &[next]) };
         writer.program.updates.push(next);
         writer.usable.push(next);

@@ -44,10 +44,15 @@ impl Trial {
     pub fn new(program: &Program, lengths: &[usize], dice: &mut TestRng) -> Self {
         let (own, layout) = (description(program), Layout::concatenated(lengths).unwrap());
         let (tokens, batch) = (layout.tokens(), layout.batch());
-        let bound = |shape: &[usize]| if let [rows, columns] = shape { (*rows.max(columns) as f64).powf(-0.5) } else { 1.0 };
+        let bound =
+            |shape: &[usize]| if let [rows, columns] = shape { (*rows.max(columns) as f64).powf(-0.5) } else { 1.0 };
         let parameters = own.parameters.iter().map(|each| random(dice, &each.shape, bound(&each.shape))).collect();
-        let arguments =
-            [parameters, rows(dice, tokens, &own.inputs), rows(dice, batch, &own.given), rows(dice, batch, &own.states)];
+        let arguments = [
+            parameters,
+            rows(dice, tokens, &own.inputs),
+            rows(dice, batch, &own.given),
+            rows(dice, batch, &own.states),
+        ];
         let weights = [rows(dice, tokens, &own.outputs), rows(dice, batch, &own.states)];
         Self { program: program.clone(), layout, reverse: dice.random(), arguments, weights }
     }
@@ -68,7 +73,8 @@ impl Trial {
             let (mut state, given) = (row(states, sequence), row(given, sequence));
             for step in 0..range[1] - range[0] {
                 let token = if self.reverse { range[1] - 1 - step } else { range[0] + step };
-                let own = reading::step(description(&self.program), parameters, &row(inputs, token), &given, &mut state);
+                let own =
+                    reading::step(description(&self.program), parameters, &row(inputs, token), &given, &mut state);
                 set(&mut outputs, token, own);
             }
             set(&mut finals, sequence, state);
@@ -80,7 +86,8 @@ impl Trial {
     pub fn run(&self, threads: usize, wanted: [bool; 4]) -> (Results, Arguments) {
         with_num_threads(threads, || {
             let [parameters, inputs, given, states] = &self.arguments;
-            let [parameters, inputs] = [parameters, inputs].map(|all| Vec::from_iter(all.iter().map(|array| array.view())));
+            let [parameters, inputs] =
+                [parameters, inputs].map(|all| Vec::from_iter(all.iter().map(|array| array.view())));
             let scan = Scan::new(&self.program, &parameters)?.reversed(self.reverse);
             let given = matrices(given);
             let given = Vec::from_iter(given.iter().map(|array| array.view()));
@@ -101,7 +108,8 @@ impl Trial {
             let mut gradients = scan.gradients();
             gradients.parameters = to_parameters.iter_mut().map(|a| wanted[0].then(|| a.view_mut())).collect();
             gradients.inputs = to_inputs.iter_mut().map(|a| wanted[1].then(|| a.view_mut())).collect();
-            gradients.given = to_given.iter_mut().map(|a| a.view_mut().into_dimensionality().ok().filter(|_| wanted[2])).collect();
+            gradients.given =
+                to_given.iter_mut().map(|a| a.view_mut().into_dimensionality().ok().filter(|_| wanted[2])).collect();
             gradients.states = wanted[3];
             let mut states = matrices(&self.weights[1]);
             let from_outputs = Vec::from_iter(self.weights[0].iter().map(|array| Some(array.view())));
@@ -116,7 +124,12 @@ impl Trial {
     }
 
     fn loss(&self) -> f64 {
-        self.read().iter().flatten().zip(self.weights.iter().flatten()).map(|(result, weight)| (result * weight).sum()).sum()
+        self.read()
+            .iter()
+            .flatten()
+            .zip(self.weights.iter().flatten())
+            .map(|(result, weight)| (result * weight).sum())
+            .sum()
     }
 
     #[track_caller]
@@ -124,7 +137,11 @@ impl Trial {
         for (actual, expected) in actual.iter().zip(expected) {
             let scale = expected.fold(1.0f64, |most, value| most.max(value.abs()));
             let is_close = actual.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-10 * scale);
-            assert!(is_close && actual.shape() == expected.shape(), "{actual}\nis not\n{expected}\nin\n{}", self.program);
+            assert!(
+                is_close && actual.shape() == expected.shape(),
+                "{actual}\nis not\n{expected}\nin\n{}",
+                self.program
+            );
         }
     }
 
@@ -141,7 +158,11 @@ impl Trial {
             });
             let (slope, expected) = ((&gradients[kind][index] * &direction).sum(), (up - down) / 2e-7);
             let is_close = (slope - expected).abs() <= 1e-5 * expected.abs().max(1.0);
-            assert!(is_close, "argument {index} of kind {kind} has slope {slope}, not {expected}, in\n{}", self.program);
+            assert!(
+                is_close,
+                "argument {index} of kind {kind} has slope {slope}, not {expected}, in\n{}",
+                self.program
+            );
         }
     }
 
@@ -174,7 +195,10 @@ impl Trial {
         let sequence = dice.random_range(0..self.layout.batch());
         let ([outputs, finals], [_, to_inputs, to_given, to_states]) = self.alone(sequence).run(1, [true; 4]);
         assert!([outputs, to_inputs] == [&results[0], &gradients[1]].map(|all| self.tokens_of(all, sequence)));
-        assert!([finals, to_given, to_states] == [&results[1], &gradients[2], &gradients[3]].map(|all| part(all, sequence, 1)));
+        assert!(
+            [finals, to_given, to_states]
+                == [&results[1], &gradients[2], &gradients[3]].map(|all| part(all, sequence, 1))
+        );
     }
 }
 
