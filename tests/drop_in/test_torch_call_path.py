@@ -82,3 +82,14 @@ def test_a_weight_whose_memory_was_freed_is_an_error():
     layer.weight_hh_l0.untyped_storage().resize_(0)
     with pytest.raises(BufferError, match="no memory"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("order", [(2, 0, 1), (0, 2, 1), (2, 1, 0)])
+def test_features_that_lie_far_apart_give_the_same_bits(order):
+    layer, x, lengths = unpad.torch.GRU(70, 2), torch.randn(131, 67, 70), torch.randint(132, (67,))
+    apart = x.permute(order).contiguous().movedim((0, 1, 2), order)
+    packed = unpad.torch.pack_padded_sequence(x, lengths, enforce_sorted=False)
+    with torch.no_grad():
+        assert apart.stride(-1) > 1
+        assert_close(layer(apart, lengths=lengths), layer(x, lengths=lengths), rtol=0, atol=0)
+        assert torch.equal(layer(packed._replace(data=packed.data.t().contiguous().t()))[1], layer(packed)[1])

@@ -7,7 +7,7 @@ use ndarray::{
     ArrayView, ArrayView2, ArrayView3, ArrayViewD, ArrayViewMut, ArrayViewMut2, ArrayViewMut3, Axis, Dimension,
     ShapeBuilder,
 };
-use unpad_kernels::{Buffer, Placed, PlacedMut, as_type, team, zip_rows};
+use unpad_kernels::{Buffer, Placed, PlacedMut, as_type, gather_rows, team, zip_rows};
 use unpad_model::element::{narrow_slice, widen_slice};
 use unpad_model::layout::{Place, Placement, Schedule};
 
@@ -63,14 +63,16 @@ fn has_contiguous_rows<A>(view: &ArrayView3<A>) -> bool {
 }
 
 /// Applies `convert` to the two arrays' rows of every token, in pieces if they are strided.
-pub(super) fn convert_rows<A: Send + Sync, B: Sync>(
+pub(super) fn convert_rows<A: Send + Sync, B: Copy + Default + Sync>(
     schedule: &Schedule,
     mut to: PlacedMut<A>,
     from: Placed<B>,
     convert: impl Fn(&mut [A], &[B]) + Sync,
 ) {
-    if has_contiguous_rows(&to.0.view()) && has_contiguous_rows(&from.0) {
-        return zip_rows(schedule, to, from, convert);
+    match (has_contiguous_rows(&to.0.view()), has_contiguous_rows(&from.0)) {
+        (true, true) => return zip_rows(schedule, to, from, convert),
+        (true, false) => return gather_rows(schedule, to, from, convert),
+        (false, _) => {}
     }
     for time in 0..schedule.steps() {
         for rank in 0..schedule.step_rows(time).len() {
