@@ -131,9 +131,6 @@ class Streams:
     def set_state(self, stream: int, state: _State) -> None: ...
     def advance(self, ids: _Integers, x: _Array, layout: Layout, reset: _Mask | None, output: _Array) -> None: ...
 
-@final
-class Tape: ...
-
 def connect_pytorch(exchange: object, plain_types: Sequence[type], plain_copy: Callable[[object], _Tensor]) -> bool: ...
 def forward(
     run: _Run,
@@ -147,7 +144,7 @@ def forward(
 ) -> list[_Tensor]: ...
 def backward(
     run: _Run,
-    tape: Tape,
+    tape: _Tensor,
     x: _Tensor,
     weights: Sequence[_Tensor],
     incoming: Sequence[_Tensor | None],

@@ -1,6 +1,7 @@
 """The engine as a node of PyTorch's graph, in each of PyTorch's modes."""
 
 import weakref
+from itertools import accumulate
 
 import pytest
 import torch
@@ -12,14 +13,20 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from twins import LENGTHS, Tagger, assert_alike, flat, tagger_inputs, twin, with_gradients
 from unpad import _native
-from unpad.torch import _engine
 
 
 @pytest.fixture
 def tapes(monkeypatch):
-    """The tapes that are alive."""
-    monkeypatch.setattr(_engine, "_CARRIERS", weakref.WeakValueDictionary())
-    return _engine._CARRIERS
+    """The memory of the tapes that are alive."""
+    alive, forward = weakref.WeakSet(), _native.forward
+
+    def watched(run, x, state, weights, frozen, record, *others):
+        outputs = forward(run, x, state, weights, frozen, record, *others)
+        alive.update([outputs[-1].untyped_storage()] * record)
+        return outputs
+
+    monkeypatch.setattr(_native, "forward", watched)
+    return alive
 
 
 @pytest.fixture
@@ -57,12 +64,45 @@ def test_checkpointing_keeps_no_tape(case, tapes, engine, use_reentrant):
     assert_close([leaf.grad for leaf in leaves], expected, rtol=0, atol=0)
 
 
-def test_a_hook_that_copies_saved_tensors_frees_the_tape(case, tapes):
+def test_a_hook_on_saved_tensors_takes_the_tape(case, tapes, engine):
     layer, x, leaves, expected = case
-    with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+    with saved_tensors_hooks(lambda tensor: torch.stack([tensor.detach()] * 2, -1), lambda pair: pair[..., 0]):
         y = layer(x, lengths=LENGTHS)[0]
     assert not tapes
     assert_close(with_gradients([y], leaves), expected, rtol=0, atol=0)
+    assert engine["recurrence"] == 2, "nothing is computed again"
+
+
+def saved_bytes(call):
+    """Of the distinct storages that `call` saves for its backward pass."""
+    sizes = {}
+    with saved_tensors_hooks(lambda t: sizes.update({t.data_ptr(): t.untyped_storage().nbytes()}) or t, lambda t: t):
+        kept = call()
+    assert kept[0].requires_grad
+    return sum(sizes.values())
+
+
+def test_a_narrow_layer_has_a_narrow_tape():
+    layer, x = unpad.torch.LSTM(2, 2), torch.randn(100, 100, 2)
+    assert saved_bytes(lambda: layer(x)) < 100 * 100 * 80
+
+
+def test_16_bit_steps_keep_no_copy_of_the_weights():
+    cell, x = unpad.torch.GRUCell(512, 512, dtype=torch.bfloat16), torch.randn(10, 1, 512).bfloat16()
+    assert saved_bytes(lambda: list(accumulate(x, lambda h, step: cell(step, h)))[1:]) < 4e6
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_zero_state_does_not_hide_a_diverged_weight(kind, value):
+    stock, x = kind(3, 4).double(), torch.randn(1, 3).double()
+    list(stock.parameters())[1].detach()[1, 2] = value
+    expected = stock(x)[0]
+    assert expected.isnan().any()
+    assert_close(twin(stock)(x)[0], expected, equal_nan=True)
+    with torch.no_grad():
+        for ours in (twin(stock), unpad.torch.freeze(twin(stock))):
+            assert_close(ours(x)[0], expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("changed", range(3))

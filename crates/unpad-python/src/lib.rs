@@ -60,7 +60,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<rnn::EmbeddedRnn>()?;
     module.add_class::<sequence_rnn::SequenceRnn>()?;
     module.add_class::<streams::Streams>()?;
-    module.add_class::<train::Tape>()?;
     module.add_function(wrap_pyfunction!(train::forward, module)?)?;
     module.add_function(wrap_pyfunction!(train::backward, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::connect_pytorch, module)?)?;

@@ -7,13 +7,13 @@ use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use unpad::ndarray::{Array3, ArrayBase, Axis, CowArray, Dimension, IxDyn, RawData};
-use unpad::{Activation, Batch, Cell, Gradients, Stack, State, Weights};
+use unpad::{Activation, Batch, Cell, Gradients, Stack, State, TapeView, Weights};
 use unpad_model::layout::Placement;
-use unpad_model::memory::mapped;
+use unpad_model::memory::{mapped, row_major};
 
 use crate::convert::*;
 use crate::layout::Layout;
-use crate::rnn::{Rnn, Typed};
+use crate::rnn::Rnn;
 use crate::tensor::{Compute, Float, NewTensor, Tensor};
 
 /// PyTorch's `mode`, the layers and the directions.
@@ -110,21 +110,6 @@ impl<'a> Opened<'a> {
     }
 }
 
-#[pyclass(frozen, module = "unpad._native")]
-pub struct Tape(Typed<unpad::Tape<f32>, unpad::Tape<f64>>);
-
-impl From<unpad::Tape<f32>> for Tape {
-    fn from(tape: unpad::Tape<f32>) -> Self {
-        Self(Typed::F32(tape))
-    }
-}
-
-impl From<unpad::Tape<f64>> for Tape {
-    fn from(tape: unpad::Tape<f64>) -> Self {
-        Self(Typed::F64(tape))
-    }
-}
-
 /// The output unless the call is a cell's, the final state's parts, and the tape if `record`.
 ///
 /// `frozen` is the same weights, packed. The tensors may only differ in type under `autocast`.
@@ -161,11 +146,15 @@ pub fn forward<'py>(
         let mut last = opened.state(zeros.raise()?, state.iter().map(Some))?;
         let mut output = NewTensor::<T>::new(&Vec::from_iter(opened.layout.leading_axes().chain([width])))?;
         let rows = output.view_mut();
-        let tape = released(py, || {
-            on_threads(Some(threads), || match &source {
-                Source::Frozen(rnn) => rnn.run_into(batch, rows, &mut last).map(|()| None),
-                Source::Borrowed(stack) if record => stack.record_into(batch, rows, &mut last).map(Some),
-                Source::Borrowed(stack) => stack.run_into(batch, rows, &mut last).map(|()| None),
+        let mut tape = match &source {
+            Source::Borrowed(stack) if record => Some(NewTensor::<T>::new(&[stack.tape_len(&opened.layout).raise()?])?),
+            _ => None,
+        };
+        released(py, || {
+            on_threads(Some(threads), || match (&source, &mut tape) {
+                (Source::Frozen(rnn), _) => rnn.run_into(batch, rows, &mut last),
+                (Source::Borrowed(stack), Some(tape)) => stack.record_onto(batch, rows, &mut last, tape),
+                (Source::Borrowed(stack), None) => stack.run_into(batch, rows, &mut last),
             })
         })?;
 
@@ -178,7 +167,7 @@ pub fn forward<'py>(
             results.push(part.finish(py, state.get(index).map_or(x.float, |given| given.float.promoted(x.float)))?);
         }
         if let Some(tape) = tape {
-            results.push(Bound::new(py, Tape::from(tape))?.into_any());
+            results.push(tape.finish(py, T::FLOAT)?);
         }
         Ok(results)
     })
@@ -192,7 +181,7 @@ pub fn forward<'py>(
 pub fn backward<'py>(
     py: Python<'py>,
     run: Run,
-    tape: &Tape,
+    tape: Tensor,
     x: Tensor,
     weights: Vec<Tensor>,
     incoming: Vec<Option<Tensor>>,
@@ -202,10 +191,13 @@ pub fn backward<'py>(
     let opened = Opened::new(&run, &x)?;
     let (wants_x, wants_state, wants_weights) = wanted;
     let (from_output, from_state) = incoming.split_at(usize::from(!opened.is_cell).min(incoming.len()));
-    by_real!(matches!(tape.0, Typed::F64(_)), T => {
-        let tape = tape.0.get::<unpad::Tape<T>>().expect("matched above");
+    by_real!(tape.float == Float::F64, T => {
+        // A hook on saved tensors may have returned any strides.
+        let tape = row_major(tape.values::<T>()?).raise()?;
+        let tape = TapeView::new(tape.as_slice().expect("row-major"), &opened.layout);
+        let tape = run.2.iter().fold(tape, |tape, mask| tape.with_resets(mask.as_array()));
         let stack = run.0.stack::<T>(&weights)?;
-        let values = x.values::<T>()?;
+        let values = wants_weights.contains(&true).then(|| x.values::<T>()).transpose()?;
         let from_output = from_output.iter().flatten().next().map(Tensor::values::<T>).transpose()?;
         let zeros = stack.zero_state(opened.layout.batch()).raise()?;
         let from_state = opened.state(zeros, from_state.iter().map(Option::as_ref))?;
@@ -219,9 +211,12 @@ pub fn backward<'py>(
             state: wants_state.contains(&true).then(|| stack.zero_state(0)).transpose().raise()?,
             parameters: to_weights.iter_mut().map(|to| to.as_mut().map(NewTensor::view_mut)).collect(),
         };
-        let (input, from_output) = (opened.whole(values.view()), from_output.as_ref().map(|rows| rows.view()));
+        let input = values.as_ref().map(|values| opened.whole(values.view()));
+        let from_output = from_output.as_ref().map(|rows| rows.view());
         released(py, || {
-            on_threads(Some(threads), || stack.backward(tape, input, from_output, Some(&from_state), &mut gradients))
+            on_threads(Some(threads), || {
+                stack.backward_from(tape, input, from_output, Some(&from_state), &mut gradients)
+            })
         })?;
 
         let mut parts = gradients.state.into_iter().flat_map(|state| opened.state_tensors(state));

@@ -7,21 +7,25 @@ private copies of the input and the state, and keeps the weights, which are too 
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from . import _engine, _private
+from . import _deferred, _engine, _private
 from ._bridge import is_plain_gradient, uncompiled
 from ._engine import Run, Wanted
 from ._moves import between, origins
 from ._steps import Structure, run_steps
 
 
-def recorded(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
-    """As `_engine.forward`, with gradients."""
+_Setting: TypeAlias = tuple[Run, int, _deferred.Share | None]
+"""The run, the number of its state's parts, and what takes over the weights' gradients."""
+
+
+def recorded(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], defers: bool) -> list[Tensor]:
+    """As `_engine.forward`, with gradients. If it `defers`, those of the weights are made with other steps'."""
     # PyTorch saves the input and the state for the gradients of the weights that they meet, unless it copies them
     # first: to cast them, to make a matrix of the input, or to sort the state of a packed batch.
     is_cast = torch.is_autocast_enabled("cpu")
@@ -30,7 +34,8 @@ def recorded(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor]) ->
         x = x.clone(memory_format=torch.contiguous_format)
     if is_cast or not weights[1].requires_grad or is_packed:
         state = [part.clone() for part in state]
-    return [*_Recurrence.apply(run, len(state), x, *state, *weights)]
+    share = _deferred.share_of(run.structure, x, weights) if defers else None
+    return [*_Recurrence.apply((run, len(state), share), share and share.link, x, *state, *weights)]
 
 
 @lru_cache(256)
@@ -51,8 +56,9 @@ def _plan(structure: Structure, parts: int, flags: tuple[bool, ...], is_long: bo
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, parts: int, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        """`others` are the `parts` of the state, then the weights."""
+    def forward(ctx: Any, setting: _Setting, _link: Tensor | None, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        """`others` are the parts of the state, then the weights."""
+        run, parts, ctx.share = setting
         state, weights = others[:parts], others[parts:]
         *outputs, tape = _engine.forward(run, x, state, weights, record=True)
         is_long = run.layout is not None and run.layout.steps > 1
@@ -78,7 +84,8 @@ class _Recurrence(torch.autograd.Function):
         for index, weight, _ in ctx.unsaved:
             weights.insert(index, weight)
         if not torch.is_grad_enabled() and all(map(is_plain_gradient, incoming)):
-            return None, None, *_engine.backward(run, tape, x, state, weights, incoming, wanted)
+            backward = _engine.backward if ctx.share is None else ctx.share.backward
+            return None, None, *backward(run, tape, x, weights, incoming, wanted)
 
         if any(_private.version(weight) != version for _, weight, version in ctx.unsaved):
             raise RuntimeError(

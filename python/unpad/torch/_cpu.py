@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._arrays import mask
-from . import _engine, _layouts
+from . import _deferred, _engine, _layouts
 from ._autograd import recorded
 from ._bridge import plain
 from ._call import Call
@@ -23,12 +23,13 @@ def run(module: nn.Module, call: Call) -> list[Tensor]:
     if not call.dropout:
         return _run(Run(call.structure, layout, reset), call.x, call.state, call.weights, module)
     if call.lengths is None and call.mask is None:
-        return _by_layer(Run(call.structure, layout, reset), call.x, call)
+        return _by_layer(Run(call.structure, layout, reset), call.x, call.state, call.weights, call.dropout)
 
     # Neither masks nor activations are to be made of the padding.
     packed = _native.packed_layout(layout, False)[0]
     reset = None if reset is None else between(layout, packed)(reset, np.array(False))
-    y, *state = _by_layer(Run(call.structure, packed, reset), rearranged(call.x, layout, packed), call)
+    x = rearranged(call.x, layout, packed)
+    y, *state = _by_layer(Run(call.structure, packed, reset), x, call.state, call.weights, call.dropout)
     return [rearranged(y, packed, layout), *state]
 
 
@@ -37,20 +38,23 @@ def _run(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], module
     if torch.is_grad_enabled():
         for tensor in (*weights, x, *state):
             if tensor.requires_grad:
-                return recorded(run, x, state, weights)
+                defers = _deferred.pays(run, x, weights)
+                if defers and run.structure.layers > 1:
+                    return _by_layer(run, x, state, weights, 0.0)
+                return recorded(run, x, state, weights, defers)
     frozen = None if module is None else packed_weights(module, run.structure, weights)
     return _engine.forward(run, x, state, weights, frozen)
 
 
-def _by_layer(run: Run, x: Tensor, call: Call) -> list[Tensor]:
+def _by_layer(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], dropout: float) -> list[Tensor]:
     """One layer at a time. Dropout is PyTorch's, so that a seed gives the masks that it gives there."""
-    _, layers, directions = call.structure
-    each = len(call.weights) // layers
-    run = run._replace(structure=call.structure._replace(layers=1))
+    _, layers, directions = run.structure
+    each = len(weights) // layers
+    run = run._replace(structure=run.structure._replace(layers=1))
+    states = [part.split_with_sizes([directions] * layers) for part in state]
     finals = []
     for layer in range(layers):
-        state = [part[layer * directions : (layer + 1) * directions] for part in call.state]
-        x = nn.functional.dropout(x, call.dropout) if layer else x
-        x, *final = _run(run, x, state, call.weights[layer * each : (layer + 1) * each], None)
+        x = nn.functional.dropout(x, dropout) if layer and dropout else x
+        x, *final = _run(run, x, [parts[layer] for parts in states], weights[layer * each : (layer + 1) * each], None)
         finals.append(final)
     return [x, *map(torch.cat, zip(*finals, strict=True))]

@@ -4,10 +4,8 @@ It reads tensors of any float dtype and strides, and raises `BufferError` for ot
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,24 +32,6 @@ class Wanted(NamedTuple):
     weights: Sequence[bool]
 
 
-class _Carrier(np.ndarray[Any, Any]):
-    """One byte that owns a tape. Saved as a tensor, it has the tape freed whenever PyTorch frees saved tensors."""
-
-    tape: _native.Tape
-
-
-_CARRIERS: WeakValueDictionary[int, _Carrier] = WeakValueDictionary()
-"""By their address, which is all that survives of a saved tensor's identity."""
-
-
-def _carrying(tape: Any) -> Tensor:
-    carrier = _Carrier(1, np.uint8)
-    carrier.tape, carrier[0] = tape, 0
-    tensor = torch.from_numpy(carrier)
-    _CARRIERS[tensor.data_ptr()] = carrier
-    return tensor
-
-
 def forward(
     run: Run,
     x: Tensor,
@@ -65,17 +45,13 @@ def forward(
     An empty `state` is zero. `frozen` is the same weights, packed. The output has the dtype of `x`.
     """
     name, autocast, threads = run.structure.mode.lower(), torch.is_autocast_enabled("cpu"), torch.get_num_threads()
-    outputs = profiled(name, _native.forward, run, x, state, weights, frozen, record, autocast, threads)
-    if record:
-        outputs[-1] = _carrying(outputs[-1])
-    return outputs
+    return profiled(name, _native.forward, run, x, state, weights, frozen, record, autocast, threads)
 
 
 def backward(
     run: Run,
     tape: Tensor,
     x: Tensor,
-    state: Sequence[Tensor],
     weights: Sequence[Tensor],
     incoming: Sequence[Tensor | None],
     wanted: Wanted,
@@ -85,7 +61,4 @@ def backward(
     They are float32 or float64, as the arithmetic is.
     """
     name, threads = f"{run.structure.mode.lower()}_backward", torch.get_num_threads()
-    found = _CARRIERS.get(tape.data_ptr())
-    # A saved-tensor hook that copies, as one that offloads does, lets the tape go.
-    kept: Any = _native.forward(run, x, state, weights, None, True, True, threads)[-1] if found is None else found.tape
-    return profiled(name, _native.backward, run, kept, x, weights, incoming, wanted, threads)
+    return profiled(name, _native.backward, run, tape, x, weights, incoming, wanted, threads)
