@@ -235,8 +235,8 @@ def test_lengths_are_checked_under_a_transform(lengths):
 @pytest.mark.parametrize("unpack", [unpad.torch.pad_packed_sequence, unpad.torch.unpack_sequence])
 def test_pytorch_is_not_asked_to_unpack_an_empty_sequence(unpack):
     packed = unpad.torch.pack_padded_sequence(torch.randn(3, 2), [3, 0])
-    with pytest.raises(NotImplementedError, match="length 0"):
-        unpack(packed.to("meta"))
+    under_transform = torch.func.vjp(lambda data: unpack(packed._replace(data=data))[0], packed.data)[0]
+    assert_close(under_transform, unpack(packed)[0])
 
 
 def test_an_embedding_leaves_nested_tensors_and_subclasses_to_pytorch():

@@ -11,6 +11,7 @@ from ._classes import new_accelerated
 from ._convert import accelerate, accelerated, restore
 from ._cuda import set_cuda_enabled
 from ._embedding import Embedding
+from ._explain import explain
 from ._frozen import freeze, unfreeze
 from ._layers import GRU, LSTM, RNN
 from ._packing import (
@@ -38,6 +39,7 @@ __all__ = [
     "accelerate",
     "accelerated",
     "bidirectional_sequence_rnn",
+    "explain",
     "freeze",
     "new_accelerated",
     "pack_padded_sequence",

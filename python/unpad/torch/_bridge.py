@@ -54,6 +54,7 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@_private.assume_constant
 def is_traced() -> bool:
     """Whether PyTorch is recording operations, which would miss the engine's."""
     return _private.is_jit_tracing() or torch.compiler.is_exporting() or _private.has_tracing_mode()

@@ -105,7 +105,7 @@ def open_layer(
     structure = Structure(layer.mode, layer.num_layers, 2 if layer.bidirectional else 1)
     state = [] if hx is None else _open_state(layer, hx)
     # A trace would take the sizes that are compared here for constants.
-    if not _private.is_jit_tracing():
+    if torch.compiler.is_dynamo_compiling() or not _private.is_jit_tracing():
         if x.shape[-1] != layer.input_size or x.dtype is not weights[0].dtype or (packed is not None and rank != 2):
             layer.check_input(x, offsets if packed is None else packed.batch_sizes)
         if x.is_cpu and not weights[0].is_cpu:

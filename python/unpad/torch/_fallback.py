@@ -103,7 +103,7 @@ def _time_first(layer: nn.RNNBase | None, call: Call) -> list[Tensor]:
         y, *state = _stock(layer, x.transpose(0, 1) if layer.batch_first else x, call.state)
         return [y.transpose(0, 1) if layer.batch_first else y, *state]
 
-    is_tracing = _private.is_jit_tracing()
+    is_tracing = not torch.compiler.is_dynamo_compiling() and _private.is_jit_tracing()
     is_symbolic = torch.compiler.is_compiling() or is_traced()
     is_onnx = not is_tracing and is_symbolic and torch.onnx.is_in_onnx_export()
     if lengths is not None and not is_symbolic:

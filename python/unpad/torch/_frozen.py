@@ -53,6 +53,10 @@ def packed_weights(module: nn.Module, structure: Structure, weights: Sequence[Te
     return packed.rnn
 
 
+def is_frozen(module: nn.Module) -> bool:
+    return module in _FROZEN
+
+
 def freeze(model: M) -> M:
     """Let the accelerated layers and cells of `model` keep packed weights between calls, and return `model`.
 

@@ -8,13 +8,37 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _cuda, _dispatch, _private
-from ._bridge import PUBLIC_MODULE, is_exporting, obstacle, uncompiled
+from . import _cuda, _dispatch, _dynamo, _operators, _private
+from ._bridge import FLOATS, PUBLIC_MODULE, is_exporting, is_transformed, obstacle, uncompiled
 from ._call import Counts, State, close_layer, open_layer
 from ._fallback import in_pytorch
 from ._frozen import Freezable
 from ._portable import by_lengths
 from ._script import ScriptsOne, ScriptsPair
+
+
+def _is_operator(layer: nn.RNNBase, input: Tensor | PackedSequence, *options: object) -> bool:
+    x = input.data if isinstance(input, PackedSequence) else input
+    if not _operators.is_recorded(x) or x.dtype not in FLOATS:
+        return False
+    if not is_exporting() or x is not input or x.is_nested or any(option is not None for option in options):
+        return True
+    # Where PyTorch's own operator will do, the exported program can do without unpad. It fixes the number of steps.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return x.is_cpu and not has_static_value(x.size(1 if layer.batch_first and x.ndim == 3 else 0))
+
+
+def _as_operator(
+    layer: nn.RNNBase,
+    input: Tensor | PackedSequence,
+    hx: State | None,
+    lengths: Counts | None,
+    reset: object,
+    mask: object,
+) -> Any:
+    call = open_layer(layer, input, hx, lengths, reset, mask)
+    return close_layer(layer, input, call, _operators.run_layer(call))
 
 
 @uncompiled
@@ -25,6 +49,8 @@ def _forward(
     reason = obstacle(x)
     if reason is not None and not _cuda.serves(x):
         _dispatch.report(layer, reason)
+        if _is_operator(layer, input, lengths, reset, mask):
+            return _as_operator(layer, input, hx, lengths, reset, mask)
         return in_pytorch(layer, input, hx, lengths, reset, mask)
     call = open_layer(layer, input, hx, lengths, reset, mask)
     if call.offsets is not None and call.lengths is not None:
@@ -51,9 +77,13 @@ class Layer(Freezable):
         `input` may also be a jagged nested tensor, `[batch, time, features]`, and then so is the output.
         `reset` has the shape of `input` without its features, and marks the steps before which the state is zeroed.
         """
-        # Dynamo leaves recurrent layers out of its graphs, unless it is told to trace them.
-        if torch.compiler.is_dynamo_compiling() and (is_exporting() or _private.dynamo_traces_layers()):
-            return in_pytorch(cast(nn.RNNBase, self), input, hx, lengths, reset, mask)
+        if torch.compiler.is_dynamo_compiling():
+            layer = cast(nn.RNNBase, self)
+            if _is_operator(layer, input, lengths, reset, mask):
+                return _as_operator(layer, input, hx, lengths, reset, mask)
+            # Otherwise the graph breaks here, as it does at PyTorch's own layers.
+            if is_exporting() or is_transformed() or _private.dynamo_traces_layers():
+                return in_pytorch(layer, input, hx, lengths, reset, mask)
         return _forward(self, input, hx, lengths, reset, mask)
 
     # The tracing ONNX exporter passes every parameter's default by position, so the last two only seem keyword-only.
@@ -66,6 +96,9 @@ class Layer(Freezable):
         # Scripting leaves the names of private methods in the module.
         state.pop("__overloads__", None)
         return state
+
+
+_dynamo.admit(Layer)
 
 
 def script_own_forward(cls: type) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .. import _native
 from .._arrays import optional_vector, vector
 from .._batch import padded_layout
 from .._native import Layout
@@ -38,6 +39,23 @@ def of_sequence_rnn(x: Tensor, lengths: object, time_major: bool) -> Layout:
         return Layout.of_sequence_rnn(x.shape[0], x.shape[1], bool(time_major), given)
     except ValueError as error:
         raise ArgumentError(error) from None
+
+
+def to_packed(layout: Layout, enforce_sorted: bool) -> tuple[Layout, Tensor, Tensor, Tensor]:
+    """The same lengths, packed; then the batch sizes, the sorted indices and their inverse."""
+    try:
+        target, batch_sizes, order, ranks = _native.packed_layout(layout, bool(enforce_sorted))
+    except ValueError as error:
+        raise ArgumentError(error) from None
+    return target, torch.from_numpy(batch_sizes), torch.from_numpy(order), torch.from_numpy(ranks)
+
+
+def to_padded(layout: Layout, batch_first: bool, total_length: int | None) -> tuple[Layout, Tensor]:
+    """The same lengths, padded; and those lengths."""
+    if total_length is not None and total_length < 0:
+        raise ValueError(f"total_length is {total_length}, but cannot be negative.")
+    target, lengths = _native.padded_layout(layout, bool(batch_first), total_length)
+    return target, torch.from_numpy(lengths)
 
 
 def has_empty(sequence: PackedSequence) -> bool:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._arrays import Array
+from .._arrays import Array, vector
 from .._elements import moved
 from .._native import Layout
 from . import _cuda
-from ._bridge import is_plain_gradient, padding, profiled, uncompiled, view
+from ._bridge import is_plain_gradient, padding, plain, profiled, uncompiled, view
 
 Move: TypeAlias = Callable[[Array, Array], Array]
 """Given an array and the padding, as an array of no axes, returns the moved array."""
@@ -71,3 +71,18 @@ def rearranged(x: Tensor, source: Layout, target: Layout, padding_value: float =
     if not left and _cuda.serves(x):
         return _cuda.rearranged(x, source, target, padding_value)
     return permuted(x, between(source, target, left), None if left else between(target, source), padding_value)
+
+
+@uncompiled
+def reversed_sequences(x: Tensor, seq_lengths: Any, seq_axis: int, batch_axis: int) -> Tensor:
+    """`reverse_sequence` on the CPU."""
+    # The copy is for the backward pass, by when the caller may have changed the lengths.
+    lengths = vector("seq_lengths", plain(seq_lengths)).copy()
+
+    def fill(words: Array, _padding: Array, output: Array) -> None:
+        _native.reverse_sequence(words, lengths, seq_axis, batch_axis, output, torch.get_num_threads())
+
+    def move(array: Array, padding: Array) -> Array:
+        return moved(array, array.shape, fill, padding)
+
+    return permuted(x, move, move)

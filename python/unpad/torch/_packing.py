@@ -13,22 +13,23 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _native
-from .._arrays import I64, Array, vector
-from .._elements import moved
+from .._arrays import I64
 from .._native import Layout
-from . import _cuda, _layouts
-from ._bridge import ArgumentError, AxesError, is_exporting, is_served, is_traced, plain, uncompiled
-from ._moves import permuted, rearranged
+from . import _cuda, _layouts, _operators
+from ._bridge import ArgumentError, AxesError, is_exporting, is_served, is_traced, is_vmapped, uncompiled
+from ._moves import rearranged, reversed_sequences
 
 
 class _NotIterable(RuntimeError, TypeError):
     """PyTorch's `pad_sequence` raises the one, and its `pack_sequence` the other."""
 
 
-def _ours(x: Any) -> bool:
-    if not isinstance(x, Tensor) or is_exporting():
-        return False
-    return x.is_cpu if torch.compiler.is_dynamo_compiling() else is_served(x)
+def _ours(x: object) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and is_served(x)
+
+
+def _is_operator(x: object) -> bool:
+    return _operators.is_recorded(x) or (isinstance(x, Tensor) and is_vmapped())
 
 
 def _joined(sequences: list[Tensor]) -> tuple[Tensor, Layout]:
@@ -40,35 +41,32 @@ def _joined(sequences: list[Tensor]) -> tuple[Tensor, Layout]:
 
 
 def _to_packed(x: Tensor, layout: Layout, enforce_sorted: bool) -> PackedSequence:
-    try:
-        target, *indices = _native.packed_layout(layout, bool(enforce_sorted))
-    except ValueError as error:
-        raise ArgumentError(error) from None
+    target, batch_sizes, *orders = _layouts.to_packed(layout, enforce_sorted)
     # Only the indices can tell of sequences of length 0.
-    kept = indices[:1] if enforce_sorted and indices[0][:1].sum() == layout.batch else indices
-    batch_sizes, *orders = map(torch.from_numpy, kept)
-    orders = [order.to(x.device, non_blocking=True) for order in orders]
+    is_implied = enforce_sorted and sum(batch_sizes[:1].tolist()) == layout.batch
+    orders = [] if is_implied else [order.to(x.device, non_blocking=True) for order in orders]
     return PackedSequence(rearranged(x, layout, target), batch_sizes, *orders)
 
 
 def _to_padded(
     x: Tensor, layout: Layout, batch_first: bool, padding_value: float, total_length: int | None, left: bool = False
 ) -> tuple[Tensor, Tensor]:
-    if total_length is not None and total_length < 0:
-        raise ValueError(f"total_length is {total_length}, but cannot be negative.")
-    target, lengths = _native.padded_layout(layout, bool(batch_first), total_length)
-    return rearranged(x, layout, target, padding_value, left), torch.from_numpy(lengths)
+    target, lengths = _layouts.to_padded(layout, batch_first, total_length)
+    return rearranged(x, layout, target, padding_value, left), lengths
 
 
 def _to_list(x: Tensor, layout: Layout) -> list[Tensor]:
     target, offsets = _native.ragged_layout(layout)
     # Each has a storage of its own: keeping or saving one must not keep or save the batch.
-    return [part.clone() for part in rearranged(x, layout, target).split(np.diff(offsets).tolist())]
+    return [part.clone() for part in rearranged(x, layout, target).split_with_sizes(np.diff(offsets).tolist())]
 
 
 def _whole(lengths: Any) -> Tensor:
     """Lengths as PyTorch packs by them: without their fractions."""
-    whole = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
+    if isinstance(lengths, Tensor):
+        whole = lengths.long() if lengths.is_meta else lengths.long().cpu()
+    else:
+        whole = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
     if whole.ndim != 1:
         raise AxesError(f"lengths has shape {list(whole.shape)}, but must have one axis.")
     return whole
@@ -115,27 +113,13 @@ def _unpad(padded: Tensor, lengths: Any, batch_first: bool) -> list[Tensor]:
     return rnn.unpad_sequence(padded if batch_first else padded.transpose(0, 1), _whole(lengths), batch_first=True)
 
 
-@uncompiled
-def _reverse(input: Tensor, seq_lengths: Any, seq_axis: int, batch_axis: int) -> Tensor:
-    # The copy is for the backward pass, by when the caller may have changed the lengths.
-    lengths = vector("seq_lengths", plain(seq_lengths)).copy()
-
-    def fill(words: Array, _padding: Array, output: Array) -> None:
-        _native.reverse_sequence(words, lengths, seq_axis, batch_axis, output, torch.get_num_threads())
-
-    def move(array: Array, padding: Array) -> Array:
-        return moved(array, array.shape, fill, padding)
-
-    return permuted(input, move, move)
-
-
 def _are_ours(sequences: list[Tensor]) -> bool:
     """PyTorch broadcasts sequences whose rows differ, and has its own errors for what is no sequence."""
     return all(_ours(each) and each.ndim > 0 and each.shape[1:] == sequences[0].shape[1:] for each in sequences)
 
 
 def _listed(sequences: Any) -> list[Tensor]:
-    if not isinstance(sequences, Iterable):
+    if not isinstance(sequences, (list, tuple, Iterable)):
         raise _NotIterable(f"sequences is of type {type(sequences).__name__}, but must be a list of tensors.")
     return list(sequences)
 
@@ -143,17 +127,11 @@ def _listed(sequences: Any) -> list[Tensor]:
 def _padded_for_onnx(padded: Tensor, lengths: Tensor, batch_first: bool, value: float, total: int | None) -> Tensor:
     """The tracing exporter drops the padding's value, and keeps the time axis that was packed."""
     rows = padded if batch_first else padded.transpose(0, 1)
-    steps = torch.arange(lengths.max() if total is None else total)  # type: ignore[call-overload]
+    steps = torch.arange(lengths.max() if total is None else total)  # type: ignore[arg-type]
     is_real = (steps < lengths[:, None]).view(lengths.size(0), -1, *[1] * (rows.dim() - 2))
     rows = rows.index_select(1, steps.minimum(lengths.max() - 1))
     rows = rows.where(is_real.to(rows.device), rows.new_full([], value))
     return rows if batch_first else rows.transpose(0, 1)
-
-
-def _refuse_empty(sequence: PackedSequence) -> None:
-    """PyTorch would index out of bounds, which on a GPU ends the process's use of it."""
-    if _layouts.has_empty(sequence):
-        raise NotImplementedError("PyTorch's own code takes this call, and cannot unpack a sequence of length 0.")
 
 
 def pack_padded_sequence(
@@ -166,6 +144,8 @@ def pack_padded_sequence(
     if not torch.jit.is_scripting():
         if _ours(input) or _cuda.serves(input):
             return _pack_padded(input, lengths, batch_first, enforce_sorted)
+        if _is_operator(input):
+            return _operators.pack_padded(input, _whole(lengths), bool(batch_first), bool(enforce_sorted))
         lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
     return rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted)
 
@@ -180,7 +160,9 @@ def pad_packed_sequence(
     if not torch.jit.is_scripting():
         if _ours(sequence.data) or _cuda.serves(sequence.data):
             return _pad_packed(sequence, batch_first, padding_value, total_length)
-        _refuse_empty(sequence)
+        # PyTorch would index out of bounds for a sequence of length 0, which on a GPU ends the process's use of it.
+        if _is_operator(sequence.data) or _layouts.has_empty(sequence):
+            return _operators.pad_packed(sequence, bool(batch_first), padding_value, total_length)
         if torch.jit.is_tracing():  # type: ignore[no-untyped-call]
             padded, lengths = rnn.pad_packed_sequence(sequence, batch_first, padding_value, total_length)
             # The exporter's lengths are int32, though it takes them for int64.
@@ -195,6 +177,9 @@ def pack_sequence(sequences: list[Tensor], enforce_sorted: bool = True) -> Packe
         sequences = _listed(sequences)
         if _are_ours(sequences):
             return _pack(sequences, enforce_sorted)
+        if _is_operator(sequences[0]):
+            lengths = torch.tensor([sequence.size(0) for sequence in sequences], device="cpu")
+            return _operators.pack_padded(rnn.pad_sequence(sequences), lengths, False, bool(enforce_sorted))
     return rnn.pack_sequence(sequences, enforce_sorted)
 
 
@@ -203,7 +188,8 @@ def unpack_sequence(packed_sequences: PackedSequence) -> list[Tensor]:
     if not torch.jit.is_scripting():
         if _ours(packed_sequences.data) or _cuda.serves(packed_sequences.data):
             return _unpack(packed_sequences)
-        _refuse_empty(packed_sequences)
+        if _is_operator(packed_sequences.data) or _layouts.has_empty(packed_sequences):
+            return _operators.unpad(*_operators.pad_packed(packed_sequences, True, 0.0, None))
     padded, lengths = rnn.pad_packed_sequence(packed_sequences, batch_first=True)
     return unpad_sequence(padded, lengths, batch_first=True)
 
@@ -225,6 +211,9 @@ def unpad_sequence(padded_sequences: Tensor, lengths: Tensor, batch_first: bool 
         if _ours(padded_sequences):
             return _unpad(padded_sequences, lengths, batch_first)
         lengths = torch.as_tensor(lengths)
+        if _is_operator(padded_sequences):
+            whole = lengths.ceil().long() if lengths.is_floating_point() else lengths
+            return _operators.unpad(padded_sequences if batch_first else padded_sequences.transpose(0, 1), whole)
     lengths = lengths.ceil() if lengths.is_floating_point() else lengths
     # PyTorch's function of this name transposes its argument in place, and cannot be scripted.
     rows = padded_sequences if batch_first else padded_sequences.transpose(0, 1)
@@ -243,8 +232,10 @@ def reverse_sequence(input: Tensor, seq_lengths: Tensor, seq_axis: int, batch_ax
         if _cuda.serves(input):
             return _cuda.reverse_sequence(input, seq_lengths, seq_axis, batch_axis)
         if _ours(input):
-            return _reverse(input, seq_lengths, seq_axis, batch_axis)
+            return reversed_sequences(input, seq_lengths, seq_axis, batch_axis)
         seq_lengths = seq_lengths if isinstance(seq_lengths, Tensor) else torch.as_tensor(seq_lengths)
+        if _operators.is_recorded(input) and not is_exporting():
+            return _operators.reverse(input, seq_lengths, seq_axis, batch_axis)
         if not (torch.compiler.is_compiling() or is_traced()):
             _check_lengths(seq_lengths, input.size(batch_axis), input.size(seq_axis))
     axes = [axis + input.dim() if axis < 0 else axis for axis in [batch_axis, seq_axis]]

@@ -4,7 +4,8 @@ A name that this PyTorch lacks gets a stand-in and is listed in `MISSING`. PyTor
 """
 
 from collections.abc import Callable
-from operator import attrgetter, is_
+from contextlib import nullcontext
+from operator import attrgetter, is_, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -39,6 +40,13 @@ will_run: Callable[[object], bool] = _find("_C._will_engine_execute_node")
 """Whether the current backward pass runs that node."""
 version: Callable[[Tensor], int] = attrgetter("_version")
 """Counts the changes in place that PyTorch tracks. An inference tensor has none."""
+
+assume: Callable[[bool], None] = _find("_check")
+"""Tells a trace what holds for a size that depends on values. It is checked when the graph runs."""
+next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
+node_number: Callable[[object], int] = methodcaller("_sequence_nr")
+"""Autograd numbers its nodes in the order in which a thread makes them."""
+DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _get_dispatch_mode = _find("_C._get_dispatch_mode")
@@ -107,13 +115,30 @@ def dynamo_traces_layers() -> bool:
     return getattr(torch._dynamo.config, "allow_rnn", False)
 
 
+def exempt_from_dynamos_refusal(builder: Any, layers: type) -> None:
+    """Has the module `DYNAMO_BUILDER` treat instances of `layers`, and no others, as under `allow_rnn`."""
+    wrap = getattr(getattr(builder, "VariableBuilder", None), "wrap_module", None)
+    if wrap is None or not hasattr(builder.config, "allow_rnn"):
+        return
+
+    def wrap_module(self: object, value: object, *others: object, **options: object) -> object:
+        with builder.config.patch(allow_rnn=True) if isinstance(value, layers) else nullcontext():
+            return wrap(self, value, *others, **options)
+
+    builder.VariableBuilder.wrap_module = wrap_module
+    # PyTorch 2.11 fails in tracing this, which only its refusal of the layer before it kept it from trying.
+    disable_dynamo(nn.utils.rnn.pad_packed_sequence)
+
+
 def layer_weights(layer: nn.RNNBase) -> list[Tensor]:
     """The tensors that PyTorch's `forward` would use now, in its order."""
+    if torch.compiler.is_dynamo_compiling() and _has_flat_weights:
+        return [getattr(layer, name) for name in layer._flat_weights_names]
     if not _has_flat_weights:
         return [weight for direction in layer.all_weights for weight in direction]
     # Weight drop, pruning and parametrisations supply other tensors than the parameters.
     parameters = map(layer._parameters.get, layer._flat_weights_names)
-    if torch.compiler.is_dynamo_compiling() or not all(map(is_, layer._flat_weights, parameters)):
+    if not all(map(is_, layer._flat_weights, parameters)):
         layer._update_flat_weights()
     return layer._flat_weights  # type: ignore[return-value]
 

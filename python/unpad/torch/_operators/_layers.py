@@ -1,0 +1,160 @@
+"""A layer's call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ..._arrays import mask as as_flags
+from .. import _engine, _fallback, _layouts, _portable
+from .._bridge import is_traced, plain
+from .._call import Call
+from .._engine import Run, Wanted
+from .._steps import Structure
+from ._library import OPERATORS, composite, differentiate, kernel, needs_standard_operations, unknown_size
+
+_CALL = (
+    "Tensor x, Tensor[] state, Tensor[] weights, str mode, int layers, int directions, bool batch_first, "
+    "Tensor? lengths, Tensor? mask, Tensor? offsets, Tensor? batch_sizes, Tensor? order, Tensor? reset"
+)
+"""A `Call` without dropout. Every operator here starts with these arguments."""
+
+
+def _flattened(call: Call) -> tuple[object, ...]:
+    lengths = None if call.lengths is None else torch.as_tensor(call.lengths)
+    packing = (None, None) if call.packed is None else (call.packed.batch_sizes, _portable.sorted_indices(call.packed))
+    described = (call.batch_first, lengths, call.mask, call.offsets, *packing, call.reset)
+    return call.x, call.state, call.weights, *call.structure, *described
+
+
+def _split(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+    """The reverse of `_flattened`, and the arguments that follow."""
+    x, state, weights, mode, layers, directions, batch_first, lengths, mask, offsets, sizes, order, reset, *rest = (
+        arguments
+    )
+    packed = None if sizes is None else PackedSequence._make([x, sizes, order, None])
+    structure = Structure(mode, layers, directions)
+    return Call(
+        structure, list(weights), x, list(state), False, batch_first, lengths, packed, reset, 0.0, mask, offsets
+    ), rest
+
+
+def run_layer(call: Call) -> list[Tensor]:
+    """The output, then the final state's parts."""
+    if call.offsets is not None and call.lengths is not None:
+        return _portable.by_lengths(call, run_layer)
+    if call.dropout:
+        return _by_layer(call)
+    return list(OPERATORS.rnn(*_flattened(call)))
+
+
+def _by_layer(call: Call) -> list[Tensor]:
+    """With dropout between the layers."""
+    mode, layers, directions = call.structure
+    x, each, finals = call.x, len(call.weights) // layers, []
+    for layer in range(layers):
+        state = [part[layer * directions : (layer + 1) * directions] for part in call.state]
+        x = torch.nn.functional.dropout(x, call.dropout) if layer else x
+        weights, structure = call.weights[layer * each : (layer + 1) * each], Structure(mode, 1, directions)
+        x, *final = run_layer(call._replace(structure=structure, weights=weights, x=x, state=state, dropout=0.0))
+        finals.append(final)
+    return [x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
+
+
+@composite(f"rnn({_CALL}) -> Tensor[]")
+def _rnn(*arguments: Any) -> list[Tensor]:
+    call = _split(arguments)[0]
+    if call.x.is_meta:
+        if not is_traced() and not any(isinstance(each, Tensor) and each.is_meta for each in arguments[7:]):
+            _layouts.of_call(call)
+    elif needs_standard_operations(call.x):
+        return _fallback.run(None, call)
+    records = torch.is_grad_enabled() and any(each.requires_grad for each in (call.x, *call.state, *call.weights))
+    return list(OPERATORS.rnn_forward(*arguments, torch.is_autocast_enabled("cpu"), records)[:-1])
+
+
+def _run(call: Call) -> Run:
+    return Run(
+        call.structure, _layouts.of_call(call), None if call.reset is None else as_flags("reset", plain(call.reset))
+    )
+
+
+def _batch(call: Call) -> Any:
+    if call.offsets is not None:
+        return call.offsets.size(0) - 1
+    if call.packed is None:
+        return call.x.size(0 if call.batch_first else 1)
+    if call.packed.sorted_indices is not None:
+        return call.packed.sorted_indices.size(0)
+    if call.state:
+        return call.state[0].size(1)
+    return unknown_size() if is_traced() else int(call.packed.batch_sizes[:1].sum())
+
+
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
+    call, (_, records) = _split(arguments)
+    (mode, layers, directions), x, batch = call.structure, call.x, _batch(call)
+    width = call.weights[1].size(1)
+    widths = [width, call.weights[1].size(0) // 4] if mode == "LSTM" else [width]
+    dtypes = [torch.promote_types(x.dtype, part.dtype) for part in call.state] or [x.dtype] * len(widths)
+    state = [
+        x.new_empty(layers * directions, batch, size, dtype=dtype) for size, dtype in zip(widths, dtypes, strict=True)
+    ]
+    tape = x.new_empty(int(records), dtype=torch.uint8)
+    return [x.new_empty(*x.shape[:-1], directions * width), *state, tape]
+
+
+@kernel(f"rnn_forward({_CALL}, bool autocast, bool records) -> Tensor[]", _forward_shapes)
+def _rnn_forward(*arguments: Any) -> list[Tensor]:
+    """The output, the final state's parts, and the tape, which is empty unless it `records`."""
+    call, (autocast, records) = _split(arguments)
+    with torch.autocast("cpu", enabled=autocast):
+        outputs = _engine.forward(_run(call), call.x, call.state, call.weights, record=records)
+    return outputs if records else [*outputs, torch.empty(0, dtype=torch.uint8)]
+
+
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    call, (_, _, _, wanted) = _split(arguments)
+    inputs = [call.x, *call.state, *call.weights]
+    return [each.new_empty(each.shape) for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+
+
+@kernel(
+    f"rnn_backward({_CALL}, bool autocast, Tensor tape, Tensor?[] incoming, bool[] wanted) -> Tensor[]",
+    _backward_shapes,
+)
+def _rnn_backward(*arguments: Any) -> list[Tensor]:
+    """Those gradients of `x`, the state's parts and the weights that are `wanted`."""
+    call, (autocast, tape, incoming, flags) = _split(arguments)
+    first_weight = 1 + len(call.state)
+    wanted = Wanted(flags[0], flags[1:first_weight], flags[first_weight:])
+    with torch.autocast("cpu", enabled=autocast):
+        gradients = _engine.backward(_run(call), tape, call.x, call.state, call.weights, incoming, wanted)
+    inputs = [call.x, *call.state, *call.weights]
+    return [gradient.to(each.dtype) for gradient, each in zip(gradients, inputs, strict=True) if gradient is not None]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, state, weights, *ctx.settings = inputs[:7]
+    *marks, ctx.autocast, _ = inputs[7:]
+    ctx.counts = len(state), len(weights)
+    ctx.mark_non_differentiable(output[-1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[-1], x, *state, *weights, *marks)
+
+
+def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[object, ...]:
+    (parts, count), (tape, x, *others) = ctx.counts, ctx.saved_tensors
+    state, weights, marks = others[:parts], others[parts : parts + count], others[parts + count :]
+    wants_x, wants_state, wants_weights = ctx.needs_input_grad[:3]
+    wanted = [wants_x, *wants_state, *wants_weights]
+    found = iter(
+        OPERATORS.rnn_backward(x, state, weights, *ctx.settings, *marks, ctx.autocast, tape, incoming[:-1], wanted)
+    )
+    gradients = [next(found) if is_wanted else None for is_wanted in wanted]
+    return gradients[0], gradients[1 : 1 + parts], gradients[1 + parts :], *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+differentiate("rnn_forward", _keep, _backward)
