@@ -10,6 +10,9 @@ CARGO_TEST := cargo test --locked -p unpad-model -p unpad-formats -p unpad-kerne
 NVRTC = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/lib
 
 OLDEST_TORCH := $(shell sed -n 's/^torch = \["torch>=\(.*\)"\]/\1/p' pyproject.toml)
+OLDEST_ORT := $(shell sed -n 's/^ort = \["onnxruntime>=\(.*\)"\]/\1/p' pyproject.toml)
+ORT_HEADERS := $(CURDIR)/target/tools/onnxruntime
+ACTIONLINT := $(CURDIR)/target/tools/actionlint
 
 # The oldest supported Rust, with the libraries of other systems, from conda-forge.
 OLDEST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml).0
@@ -17,11 +20,12 @@ TOOLCHAIN := $(CURDIR)/target/oldest/rust-$(OLDEST)
 ON_OLDEST := PATH="$(TOOLCHAIN)/bin:$$PATH" CARGO_TARGET_DIR=target/oldest CARGO_PROFILE_DEV_DEBUG=false
 OTHER_SYSTEMS := aarch64-apple-darwin x86_64-pc-windows-msvc
 ARM := aarch64-unknown-linux-gnu
+LINUXES := x86_64-unknown-linux-gnu $(ARM)
 ARM_TEST := $(ON_OLDEST) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" UNPAD_SIMD=neon \
 	$(CARGO_TEST) --target $(ARM)
 
-.PHONY: example build test test-slow test-oldest-torch sanitize fuzz test-cuda test-neon test-loom lint check-api check-systems api api-now bench
+.PHONY: example build test test-slow test-oldest-torch sanitize fuzz test-cuda test-neon test-loom test-provider wheels lint-workflow lint check-api check-systems api api-now bench
 .NOTPARALLEL:
 
 example: build
@@ -39,7 +43,7 @@ example: build
 
 $(TOOLCHAIN)/bin/cargo:
 	micromamba create --quiet --yes --prefix $(TOOLCHAIN) --channel conda-forge \
-		rust=$(OLDEST) $(addprefix rust-std-,$(ARM) $(OTHER_SYSTEMS))
+		rust=$(OLDEST) $(addprefix rust-std-,$(LINUXES) $(OTHER_SYSTEMS))
 
 build: .venv/.examples
 	PATH="$(BIN):$$PATH" maturin develop --release --locked --uv
@@ -58,6 +62,16 @@ test-slow: .venv/.dev build
 test-oldest-torch: .venv/.dev build
 	$(BIN)/uv pip install --quiet --target target/oldest/torch 'torch==$(OLDEST_TORCH).*'
 	PYTHONPATH=$(CURDIR)/target/oldest/torch $(BIN)/pytest tests/drop_in
+
+# The provider from C, and in the oldest supported ONNX Runtime. Needs micromamba and cc.
+test-provider: export ORT_INCLUDE := $(ORT_HEADERS)/include/onnxruntime/core/session
+test-provider: .venv/.dev build $(ORT_HEADERS)/include
+	$(BIN)/pytest tests/provider -k c_example
+	$(BIN)/uv pip install --quiet --no-deps --target target/oldest/onnxruntime 'onnxruntime==$(OLDEST_ORT).*'
+	PYTHONPATH=$(CURDIR)/target/oldest/onnxruntime $(BIN)/pytest tests/provider
+
+$(ORT_HEADERS)/include:
+	micromamba create --quiet --yes --prefix $(ORT_HEADERS) --channel conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*cpu'
 
 # Needs g++, and no GPU.
 test-cuda: .venv/.dev
@@ -89,6 +103,22 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+# Needs micromamba.
+lint-workflow: $(ACTIONLINT)/bin/actionlint
+	$(ACTIONLINT)/bin/actionlint .github/workflows/*.yml
+
+$(ACTIONLINT)/bin/actionlint:
+	micromamba create --quiet --yes --prefix $(ACTIONLINT) --channel conda-forge actionlint
+
+# manylinux_2_28 wheels for x86-64 and AArch64 in dist, from any Linux: zig links against that glibc. Needs micromamba.
+wheels: .venv/.examples $(TOOLCHAIN)/bin/cargo
+	$(BIN)/uv pip install --quiet pyelftools ziglang
+	for target in $(LINUXES); do \
+		PATH="$(TOOLCHAIN)/bin:$(BIN):$$PATH" CARGO_TARGET_DIR=target/oldest maturin build --release --locked \
+			--zig --target $$target --compatibility manylinux_2_28 --out dist || exit 1; \
+	done
+	$(BIN)/python scripts/check_wheels.py $(foreach machine,x86_64 aarch64,dist/unpad-*-manylinux_2_28_$(machine).whl)
 
 # Needs micromamba.
 check-systems: $(TOOLCHAIN)/bin/cargo

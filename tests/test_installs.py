@@ -16,9 +16,10 @@ LICENCES = {"LICENSE-APACHE", "LICENSE-MIT"}
 
 # A relu cell of one unit, with both weights 1, adds its inputs up.
 PYTHON_PROGRAM = """
-import importlib.metadata, sys, unpad
+import ctypes, importlib.metadata, sys, unpad
 
 assert unpad.__file__.startswith(sys.prefix)
+assert ctypes.CDLL(f"{unpad.__path__[0]}/libunpad_ort.so").CreateEpFactories
 assert {package.name for package in importlib.metadata.distributions()} - {"pip", "setuptools"} == {"numpy", "unpad"}
 rnn = unpad.Rnn.from_state_dict({"weight_ih_l0": [[1.0]], "weight_hh_l0": [[1.0]]}, nonlinearity="relu")
 print(rnn(unpad.Ragged([[1.0], [2.0], [3.0], [4.0]], [0, 1, 4]))[0].values.ravel().tolist())
@@ -103,8 +104,18 @@ def test_a_new_cargo_project_with_a_git_dependency(tmp_path, outside, git_url):
     assert not [crate for crate in crates if any(word in crate for word in ("pyo3", "python", "numpy", "cuda"))]
 
 
+def test_the_path_dependency_of_the_rust_page(tmp_path, outside):
+    (line,) = (line for line in (ROOT / "docs" / "rust.md").read_text("utf-8").splitlines() if "{ path =" in line)
+    (tmp_path / "unpad").symlink_to(ROOT)
+    run("cargo", "new", "neighbour", "--vcs", "none", cwd=tmp_path, env=outside)
+    with (tmp_path / "neighbour" / "Cargo.toml").open("a") as manifest:
+        print(line, file=manifest)
+    assert "unpad-kernels" in run("cargo", "tree", cwd=tmp_path / "neighbour", env=outside)
+
+
 def test_cargo_package(outside):
-    run("cargo", "package", "--locked", "--allow-dirty", "--workspace", "--exclude", "unpad-python", env=outside)
+    unpublished = [f"--exclude=unpad-{name}" for name in ("loom", "ort", "python")]
+    run("cargo", "package", "--locked", "--allow-dirty", "--workspace", *unpublished, env=outside)
     for crate in ("unpad", "unpad-cuda", "unpad-kernels"):
         with tarfile.open(
             Path(outside["CARGO_TARGET_DIR"], "package", f"{crate}-{unpad.__version__}.crate")

@@ -28,7 +28,7 @@ use unpad_model::{Activation, Precision, Real, Result};
 
 use self::catalog::Catalog;
 pub use self::catalog::{Contents, Entry, LayerInfo};
-pub use self::onnx::{Attribute, OnnxArrays, from_onnx_arrays};
+pub use self::onnx::{Attribute, OnnxArrays, Operator, Quantisation, from_onnx_arrays};
 pub use self::saved::to_bytes;
 use self::source::Source;
 pub use self::state_dict::{from_state_dict, looks_recurrent};

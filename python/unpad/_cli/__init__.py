@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .. import __version__
-from . import inspect
+from . import bench, inspect
 
 
 class Command(Protocol):
@@ -25,7 +25,7 @@ class Command(Protocol):
         """That report, for a person."""
 
 
-COMMANDS: dict[str, Command] = {"inspect": inspect}
+COMMANDS: dict[str, Command] = {"inspect": inspect, "bench": bench}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,16 +1,14 @@
 //! One recurrent node, with its weights folded.
 
-use ndarray::{ArcArray, Array2, Axis, Dimension, Ix2, Ix3};
+use ndarray::{ArcArray, Array2, Dimension, Ix2, Ix3};
 
 use super::fold::Folder;
 use super::graph::Node;
-use super::operator::{Attribute, OnnxArrays, Operator, reordered};
+use super::operator::{Attribute, OnnxArrays, Operator, Quantisation};
 use super::proto;
 use crate::number::{Number, Tensor};
 use crate::source::Budget;
 use unpad_model::error::{refuse, within};
-use unpad_model::memory::mapped;
-use unpad_model::weights::Grid;
 use unpad_model::{Cell, Result, Weights};
 
 /// The inputs of the recurrent operators. The last four are `DynamicQuantizeLSTM`'s.
@@ -33,14 +31,6 @@ pub(super) fn is_recurrent(node: &Node) -> bool {
     matches!(node.op(), "LSTM" | "GRU" | "RNN" | "DynamicQuantizeLSTM")
 }
 
-/// The scales and zero points of a matrix, each `[D, 4H]`.
-struct Quantisation {
-    scale: Array2<f64>,
-    zero_point: Array2<f64>,
-    /// What turns the file's integers into `i8`.
-    shift: f64,
-}
-
 pub(super) struct Layer {
     pub operator: Operator,
     pub inputs: usize,
@@ -51,7 +41,7 @@ pub(super) struct Layer {
     r: ArcArray<f64, Ix3>,
     b: Option<ArcArray<f64, Ix2>>,
     p: Option<ArcArray<f64, Ix2>>,
-    quantisation: Option<[Quantisation; 2]>,
+    quantisation: Option<[Quantisation<f64>; 2]>,
 }
 
 fn attribute(proto: &proto::Attribute) -> Attribute {
@@ -87,7 +77,7 @@ impl Inputs<'_, '_> {
     }
 
     /// An 8-bit matrix, turned to `[D, 4H, columns]`, with the scale and zero point that start at input `grid`.
-    fn quantised(&mut self, index: usize, grid: usize) -> Result<(ArcArray<f64, Ix3>, Quantisation)> {
+    fn quantised(&mut self, index: usize, grid: usize) -> Result<(ArcArray<f64, Ix3>, Quantisation<f64>)> {
         let (integers, number) = self.required(index, |tensor| match tensor.number {
             number @ (Number::I8 | Number::U8) => Ok((ranked::<Ix3>(tensor)?.permuted_axes([0, 2, 1]), number)),
             other => refuse!(Format, "its type is {other:?}, but must have 8 bits."),
@@ -169,22 +159,8 @@ impl Layer {
         budget.spend_on(self.w.shape())?;
         budget.spend_on(self.r.shape())?;
         let mut directions = self.operator.weights(&self.arrays())?;
-        let Some([of_w, of_r]) = &self.quantisation else { return Ok(directions) };
-        for (side, weights) in directions.iter_mut().enumerate() {
-            let [input, recurrent] =
-                [(of_w, &mut weights.weight_ih), (of_r, &mut weights.weight_hh)].map(|(of, matrix)| {
-                    let rows = |all: &Array2<f64>| reordered(all.row(side), self.operator.gate_order());
-                    let (scale, zero_point) = (rows(&of.scale)?, rows(&of.zero_point)?);
-                    for (at, mut row) in matrix.axis_iter_mut(Axis(0)).enumerate() {
-                        let (scale, zero_point) = (scale[at], zero_point[at]);
-                        row.mapv_inplace(|integer| Number::F32.round((integer - zero_point) * scale));
-                    }
-                    Result::<_>::Ok(Grid {
-                        scale: mapped(scale.view(), |scale| scale as f32)?,
-                        zero_point: mapped(zero_point.view(), |zero_point| (zero_point + of.shift) as i8)?,
-                    })
-                });
-            unpad_model::weights::set_grids(weights, [input?, recurrent?]);
+        if let Some(quantisation) = &self.quantisation {
+            self.operator.dequantise(&mut directions, quantisation)?;
         }
         Ok(directions)
     }

@@ -1,10 +1,11 @@
 //! ONNX's `LSTM`, `GRU` and `RNN`: their attributes as cells, and their arrays in PyTorch's gate order.
 
-use ndarray::{Array, ArrayView, ArrayView2, ArrayView3, Axis, RemoveAxis, Slice};
+use ndarray::{Array, Array2, ArrayView, ArrayView2, ArrayView3, Axis, RemoveAxis, Slice};
 
 use crate::activations;
 use unpad_model::error::refuse;
-use unpad_model::memory::filled;
+use unpad_model::memory::{filled, mapped};
+use unpad_model::weights::{Grid, set_grids};
 use unpad_model::{Activation, Cell, Gru, Lstm, Real, Result, Simple, Weights};
 
 /// The value of an attribute of an ONNX node.
@@ -38,15 +39,27 @@ pub struct OnnxArrays<'a, T> {
     pub p: Option<ArrayView2<'a, T>>,
 }
 
+/// What the integers of a quantised matrix stand for.
+pub struct Quantisation<T> {
+    /// `[D, 4H]`
+    pub scale: Array2<T>,
+    /// `[D, 4H]`
+    pub zero_point: Array2<T>,
+    /// What turns the file's integers into `i8`.
+    pub shift: T,
+}
+
 /// A recurrent node's type and attributes, checked.
-pub(crate) struct Operator {
+pub struct Operator {
     /// For each direction: its cell, and whether it runs in reverse.
     pub directions: Vec<(Cell, bool)>,
+    /// It has `layout=1`.
     pub batch_first: bool,
     hidden_size: Option<i64>,
 }
 
 impl Operator {
+    /// `op_type` is `"LSTM"`, `"GRU"` or `"RNN"`. An unknown attribute is refused.
     pub fn new(op_type: &str, attributes: &[(&str, Attribute)]) -> Result<Self> {
         use Activation::{Sigmoid, Tanh};
         let (defaults, own_flag): (&[_], _) = match op_type {
@@ -170,10 +183,36 @@ impl Operator {
         };
         self.directions.iter().enumerate().map(direction).collect()
     }
+
+    /// Turns the integers in the matrices that [`Operator::weights`] made into weights, and keeps their grids.
+    pub fn dequantise<T: Real>(
+        &self,
+        directions: &mut [Weights<T>],
+        [of_w, of_r]: &[Quantisation<T>; 2],
+    ) -> Result<()> {
+        let single = |value: T| value.into_f64() as f32;
+        for (side, weights) in directions.iter_mut().enumerate() {
+            let matrices = [(of_w, &mut weights.weight_ih), (of_r, &mut weights.weight_hh)];
+            let [input, recurrent] = matrices.map(|(of, matrix)| {
+                let scale = reordered(of.scale.row(side), self.gate_order())?;
+                let zero_point = reordered(of.zero_point.row(side), self.gate_order())?;
+                for (at, mut row) in matrix.axis_iter_mut(Axis(0)).enumerate() {
+                    let (scale, zero_point) = (scale[at], zero_point[at]);
+                    row.mapv_inplace(|integer| T::from_f64(single((integer - zero_point) * scale).into()));
+                }
+                Result::<_>::Ok(Grid {
+                    scale: mapped(scale.view(), single)?,
+                    zero_point: mapped(zero_point.view(), |zero_point| single(zero_point + of.shift) as i8)?,
+                })
+            });
+            set_grids(weights, [input?, recurrent?]);
+        }
+        Ok(())
+    }
 }
 
 /// A copy whose k-th block of rows is block `order[k]` of `array`.
-pub(super) fn reordered<T: Real, D: RemoveAxis>(array: ArrayView<T, D>, order: &[usize]) -> Result<Array<T, D>> {
+fn reordered<T: Real, D: RemoveAxis>(array: ArrayView<T, D>, order: &[usize]) -> Result<Array<T, D>> {
     let size = array.len_of(Axis(0)) / order.len();
     let block = |index: usize| Slice::from(index * size..(index + 1) * size);
     let mut copy = filled(array.raw_dim(), T::zero())?;

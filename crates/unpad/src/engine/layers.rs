@@ -82,18 +82,48 @@ impl<T: Real> Run<'_, T> {
         resets: Option<Placed<bool>>,
         mut output: ArrayViewMut<E, D>,
     ) -> Result<()> {
-        let mut target = Target::new("the output", output.view_mut(), layout, self.per_layer * self.width())?;
-        self.layers(layout, inputs, resets, target.placed_mut())?;
+        let width = self.width();
+        let mut target = Target::new("the output", output.view_mut(), layout, self.per_layer * width)?;
+        self.layers(layout, inputs, resets, halves(target.placed_mut(), width))?;
         target.finish();
         Ok(())
     }
 
+    /// `outputs` has an array for each direction, or none.
+    pub fn by_direction<E, D>(
+        self,
+        batch: &Batch<E, D>,
+        inputs: usize,
+        outputs: &mut [ArrayViewMut<E, D>],
+    ) -> Result<()>
+    where
+        E: Element<Compute = T>,
+        D: Dimension,
+    {
+        let (layout, width) = (batch.layout, self.width());
+        let input = Source::new("the input", batch.values.view(), layout, inputs)?;
+        let inputs = [Input::Rows(input.placed()); 2];
+        if outputs.is_empty() {
+            let mut unread = Staged::new(layout, self.per_layer * width)?;
+            return self.layers(layout, inputs, batch.resets()?, halves(unread.placed_mut(), width));
+        }
+        let mut targets = [None, None];
+        for (target, output) in targets.iter_mut().zip(outputs) {
+            *target = Some(Target::new("a direction's output", output.view_mut(), layout, width)?);
+        }
+        let rows = targets.each_mut().map(|target| target.as_mut().map(Target::placed_mut));
+        self.layers(layout, inputs, batch.resets()?, rows)?;
+        targets.into_iter().flatten().for_each(Target::finish);
+        Ok(())
+    }
+
+    /// `last_outputs` is where each direction of the last layer writes.
     fn layers(
         mut self,
         layout: &Layout,
         inputs: [Input<T>; 2],
         resets: Option<Placed<bool>>,
-        mut output: PlacedMut<T>,
+        mut last_outputs: [Option<PlacedMut<T>>; 2],
     ) -> Result<()> {
         let (per_layer, width, tokens) = (self.per_layer, self.width(), layout.tokens());
         // The output of the layer below is in scratch, or else on the tape.
@@ -110,12 +140,11 @@ impl<T: Real> Run<'_, T> {
             let below = taped_below.map(|values| packed_rows(values, tokens, per_layer * width));
             let below = below.or(staged_below.as_ref().map(Staged::placed));
             let inputs = below.map_or(inputs, |rows| [Input::Rows(rows); 2]);
-            let rows = match (&mut staged, &mut taped) {
-                (Some(staged), _) => staged.placed_mut(),
-                (_, Some(taped)) if !is_last => packed_rows_mut(taped, tokens, per_layer * width),
-                _ => PlacedMut(output.0.view_mut(), output.1),
+            let mut outputs = match (&mut staged, &mut taped) {
+                (Some(staged), _) => halves(staged.placed_mut(), width),
+                (_, Some(taped)) if !is_last => halves(packed_rows_mut(taped, tokens, per_layer * width), width),
+                _ => last_outputs.each_mut().map(|rows| rows.as_mut().map(|rows| PlacedMut(rows.0.view_mut(), rows.1))),
             };
-            let mut outputs = halves(rows, width);
             let mut states = self.state.of_layer(layer * per_layer);
             let arrays = inputs.chunks(1).zip(outputs.chunks_mut(1)).zip(&mut states).zip([first_tape, second_tape]);
             let parts = directions.iter().zip(arrays).map(|(direction, (((inputs, outputs), states), tape))| Part {

@@ -166,6 +166,30 @@ impl<T: Real> Rnn<T> {
         self.pass(state).batch(&batch, self.stack.input_size(), output)
     }
 
+    /// As [`Rnn::run_into`], with an output for each direction, whose rows are as wide as one direction's.
+    /// With no outputs at all, only `state` is computed.
+    pub fn run_by_direction<E, D>(
+        &self,
+        batch: Batch<E, D>,
+        outputs: &mut [ArrayViewMut<E, D>],
+        state: &mut State<T>,
+    ) -> Result<()>
+    where
+        E: Element<Compute = T>,
+        D: Dimension,
+    {
+        let (given, directions) = (outputs.len(), self.stack.directions());
+        if given != 0 && given != directions {
+            refuse!(
+                Shape,
+                "there are {given} outputs, but there must be none, or {directions}: one for each direction."
+            );
+        }
+        batch.layout.rows("the input", batch.values.view(), self.stack.input_size())?;
+        let state = state.checked(&self.stack, batch.layout.batch(), self.batch_first)?;
+        self.pass(state).by_direction(&batch, self.stack.input_size(), outputs)
+    }
+
     pub(super) fn pass<'a>(&'a self, state: StateMut<'a, T>) -> Run<'a, T> {
         Run { directions: &self.directions, per_layer: self.stack.directions(), state, tape: None }
     }

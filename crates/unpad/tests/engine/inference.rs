@@ -50,6 +50,30 @@ fn large_cases_agree_with_the_oracle() {
 }
 
 #[test]
+fn each_direction_may_have_an_output_of_its_own_or_none() {
+    for seed in 0..60 {
+        let dice = &mut Dice::new(seed);
+        let case = Case { resets: None, ..Case::new(dice, SMALL) };
+        let (rnn, layout, initial) = (in_f32(&case), case.layout(dice), narrowed(&case.state));
+        let x = case.arrange(&case.x, &layout, f64::NAN).mapv(|value| value as f32);
+        let expected = rnn.run(Batch::new(&x, &layout), Some(&initial)).unwrap();
+        let width = rnn.stack().output_size() / rnn.stack().directions();
+        let halves = Vec::from_iter(expected.values.axis_chunks_iter(Axis(x.ndim() - 1), width));
+
+        let mut outputs = Vec::from_iter(halves.iter().map(|half| ArrayD::from_elem(half.shape(), f32::NAN)));
+        let mut views = Vec::from_iter(outputs.iter_mut().map(|output| output.view_mut()));
+        for count in [0, halves.len()] {
+            let mut state = initial.clone();
+            rnn.run_by_direction(Batch::new(&x, &layout), &mut views[..count], &mut state).unwrap();
+            assert_eq!(state, expected.state, "seed {seed}");
+        }
+        let too_few = rnn.run_by_direction(Batch::new(&x, &layout), &mut views[..1], &mut initial.clone());
+        assert_eq!(too_few.is_err(), halves.len() == 2);
+        assert_eq!(outputs, halves, "seed {seed}");
+    }
+}
+
+#[test]
 fn bits_do_not_depend_on_layout_threads_or_packing() {
     let (mut sliced, mut grouped) = (0, 0);
     for seed in 0..40 {
