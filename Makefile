@@ -14,6 +14,11 @@ OLDEST_ORT := $(shell sed -n 's/^ort = \["onnxruntime>=\(.*\)"\]/\1/p' pyproject
 ORT_HEADERS := $(CURDIR)/target/tools/onnxruntime
 ACTIONLINT := $(CURDIR)/target/tools/actionlint
 
+KERAS := target/keras
+KERAS_BACKENDS := tensorflow jax torch
+ON_KERAS := KERAS_BACKEND=$$backend KERAS_HOME=$(KERAS)/home $(KERAS)/bin/python
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
+
 # The oldest supported Rust, with the libraries of other systems, from conda-forge.
 OLDEST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml).0
 TOOLCHAIN := $(CURDIR)/target/oldest/rust-$(OLDEST)
@@ -25,7 +30,8 @@ ARM_TEST := $(ON_OLDEST) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-l
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" UNPAD_SIMD=neon \
 	$(CARGO_TEST) --target $(ARM)
 
-.PHONY: example build test test-slow test-oldest-torch sanitize fuzz test-cuda test-neon test-loom test-provider wheels lint-workflow lint check-api check-systems api api-now bench
+.PHONY: example build test test-slow test-oldest-torch test-provider test-keras test-cuda test-neon test-loom sanitize fuzz
+.PHONY: lint lint-workflow check-api check-systems api api-now wheels bench bench-keras
 .NOTPARALLEL:
 
 example: build
@@ -72,6 +78,19 @@ test-provider: .venv/.dev build $(ORT_HEADERS)/include
 
 $(ORT_HEADERS)/include:
 	micromamba create --quiet --yes --prefix $(ORT_HEADERS) --channel conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*cpu'
+
+# An environment of its own, which finds PyTorch, pytest and the built package in .venv.
+$(KERAS)/.installed: tests/keras_layers/requirements.txt | .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(KERAS)
+	$(BIN)/uv pip install --quiet --python $(KERAS)/bin/python --requirements $<
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" > "$$($(KERAS)/bin/python -c '$(SITE)')/outer.pth"
+	touch $@
+
+test-keras: $(KERAS)/.installed build
+	for backend in $(KERAS_BACKENDS); do $(ON_KERAS) -m pytest tests/keras_layers || exit 1; done
+
+bench-keras: $(KERAS)/.installed build
+	for backend in $(KERAS_BACKENDS); do $(ON_KERAS) benches/keras_models.py || exit 1; done
 
 # Needs g++, and no GPU.
 test-cuda: .venv/.dev

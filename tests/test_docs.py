@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*).*\n((?:.*\n)*?)```$", re.MULTILINE)
 NEEDS_GPU = "<!-- needs a GPU -->"
+NEEDS_KERAS = "<!-- needs Keras -->"
 
 
 def pages_with(language):
@@ -31,6 +32,8 @@ def test_the_python_blocks_of_a_page_run_as_one_program(page, tmp_path):
     text = page.read_text("utf-8")
     if NEEDS_GPU in text and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if NEEDS_KERAS in text:
+        pytest.skip("`make test-keras` runs this page")
     assert program(text).strip()
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(program(text), "utf-8")

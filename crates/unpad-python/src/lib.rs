@@ -8,6 +8,7 @@ mod direct;
 mod dlpack;
 mod errors;
 mod files;
+mod keras;
 mod layout;
 mod memory;
 mod openmp;
@@ -54,6 +55,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(openmp::borrow_openmp, module)?)?;
     module.add_class::<cuda::Gpu>()?;
     module.add_class::<layout::Layout>()?;
+    keras::register(module)?;
     operators::register(module)?;
     module.add_class::<program::Program>()?;
     module.add_class::<rnn::Rnn>()?;

@@ -1,0 +1,53 @@
+"""What each of Keras's back ends supplies."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType
+
+import keras
+
+from ._cells import Activation, Value
+from ._loop import Loop
+
+
+@dataclass(frozen=True)
+class Backend:
+    run: Callable[[Loop, Value | None, Sequence[Value]], list[Value]]
+    """The results of a loop, for a mask and operands of float32 or float64. They can be differentiated."""
+    is_exporting: Callable[[], bool]
+    """Whether operations are being recorded for use without unpad."""
+    obstacle: Callable[[Value | None], str | None]
+    """Why the engine takes no call on this input, or with None, on any. None if it does."""
+    activations: Mapping[Activation, str]
+    """Its own functions that are one of Keras's activations."""
+    right_handed: frozenset[str] = frozenset()
+    """The activations whose slope at zero is the one to the right."""
+    masked_output_is_state: bool = False
+    """Its loop gives the state at a masked step, and has no use for `zero_output_for_mask` when unrolled."""
+
+
+@cache
+def _named(name: str) -> Backend | None:
+    if name not in ("tensorflow", "jax", "torch"):
+        return None
+    backend: Backend = importlib.import_module(f"._{name}", __package__).BACKEND
+    return backend
+
+
+def current() -> Backend | None:
+    """None for a back end that is not served."""
+    return _named(keras.backend.backend())
+
+
+def callers() -> Iterator[str]:
+    """The functions that are running, as `package.module.function`.
+
+    Exporters trace a model as its own training does, and tell it nothing: only the call stack shows the difference.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+        frame = frame.f_back

@@ -1,0 +1,28 @@
+"""A `Loop` in Keras's own operations. The engine has no second derivatives, so those are taken from here."""
+
+from collections.abc import Sequence
+
+import keras
+from keras import ops
+
+from ._cells import Value
+from ._loop import Loop
+
+
+def results(loop: Loop, mask: Value | None, operands: Sequence[Value]) -> list[Value]:
+    cell = loop.cell
+    x = operands[0]
+
+    def step(carried: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        last_output, *states = carried
+        row, is_real = rows
+        now = [row, *operands[1 : cell.states.start], *states, *operands[cell.states.stop :]]
+        new = cell.step(now, keras.activations.get)
+        output = ops.where(is_real, new[0], last_output if loop.repeats_output else ops.zeros_like(last_output))
+        kept = [output, *(ops.where(is_real, after, before) for after, before in zip(new, states, strict=True))]
+        return kept, kept
+
+    are_real = ops.ones_like(x[..., :1], "bool") if mask is None else ops.expand_dims(mask, -1)
+    initial = [ops.zeros_like(operands[cell.states.start]), *operands[cell.states]]
+    final, steps = ops.scan(step, initial, [ops.swapaxes(x, 0, 1), ops.swapaxes(are_real, 0, 1)], reverse=loop.reverse)
+    return [*([ops.swapaxes(steps[0], 0, 1)] if loop.sequences else []), *final[1:]]
