@@ -23,6 +23,7 @@ from ._packing import (
     unpack_sequence,
     unpad_sequence,
 )
+from ._scan import scan
 from ._sequence_rnn import bidirectional_sequence_rnn
 
 _threads.borrow()
@@ -48,6 +49,7 @@ __all__ = [
     "pad_sequence",
     "restore",
     "reverse_sequence",
+    "scan",
     "set_cuda_enabled",
     "unfreeze",
     "unpack_sequence",

@@ -1,5 +1,6 @@
 """When a tensor's memory may be used, and how."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
@@ -20,6 +21,9 @@ PUBLIC_MODULE = "unpad.torch"
 """Where pickles find our classes."""
 PLAIN_TYPES = (Tensor, nn.Parameter)
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+IN_A_STEP = "it is part of the step of a scan"
+TRACING_A_STEP: set[int] = set()
+"""The threads on which `scan` is calling a step with tensors that have no values."""
 
 
 class ArgumentError(RuntimeError, ValueError):
@@ -78,6 +82,8 @@ def mode_obstacle() -> str | None:
         reason = f"PyTorch {torch.__version__} lacks {_private.MISSING[0]}"
         warnings.warn(f"unpad leaves every call to PyTorch: {reason}.", stacklevel=1)
         return reason
+    if TRACING_A_STEP and threading.get_ident() in TRACING_A_STEP:
+        return IN_A_STEP
     if is_traced():
         return "the model is being traced or exported"
     if _private.has_transform():

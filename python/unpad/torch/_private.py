@@ -4,7 +4,7 @@ A name that this PyTorch lacks gets a stand-in and is listed in `MISSING`. PyTor
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, is_, methodcaller
 from typing import Any, TypeVar, cast
 
@@ -38,6 +38,10 @@ backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
 """Tells one run of the autograd engine from every other."""
 will_run: Callable[[object], bool] = _find("_C._will_engine_execute_node")
 """Whether the current backward pass runs that node."""
+is_outside_function: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
+"""False in the `forward` of an `autograd.Function`, even where that turns gradients on."""
+without_overrides: Callable[[], AbstractContextManager[None]] = _find("_C.DisableTorchFunction")
+"""Within it, no `__torch_function__` is called."""
 version: Callable[[Tensor], int] = attrgetter("_version")
 """Counts the changes in place that PyTorch tracks. An inference tensor has none."""
 
@@ -93,6 +97,11 @@ def has_vmap() -> bool:
 def is_jagged_in_time(nested: Tensor) -> bool:
     """Whether the second axis is the jagged one."""
     return getattr(nested, "_ragged_idx", 1) == 1
+
+
+def count_outputs(node: Any) -> int:
+    """How many gradients the `backward` of an `autograd.Function`'s node takes."""
+    return len(node._input_metadata)
 
 
 def disable_dynamo(function: F) -> F:

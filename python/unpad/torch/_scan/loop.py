@@ -1,0 +1,60 @@
+"""The plain loop, in PyTorch's own operations."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._bridge import ArgumentError, is_traced, is_transformed
+from .batch import beside
+
+Results: TypeAlias = tuple[list[Tensor], list[Tensor]]
+"""The states and the outputs."""
+Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Results]
+
+
+def _steps(
+    step: Step, states: list[Tensor], inputs: Sequence[Tensor], real: Tensor | None, times: range, unused: list[Tensor]
+) -> Results:
+    """`unused` gets a sum of all that is computed and dropped."""
+    columns, outputs = [tensor.unbind() for tensor in inputs], []
+    for time in times:
+        updates, ys = step(states, [column[time] for column in columns])
+        if real is not None:
+            marks = real[time]
+            if any(y.shape[:1] != marks.shape for y in ys):
+                raise ArgumentError(f"the step's outputs have shapes {[list(y.shape) for y in ys]}, but each must have a row for each of the {len(marks)} sequences.")
+            unused += [each.detach().masked_fill(beside(marks, each), 0).sum() for each in (*updates, *ys)]
+            updates = [torch.where(beside(marks, new), new, old) for new, old in zip(updates, states, strict=True)]
+            ys = [y.masked_fill(beside(~marks, y), 0) for y in ys]
+        states = updates
+        outputs.append(ys)
+    return states, [torch.stack(parts[:: times.step]) for parts in zip(*outputs, strict=True)]
+
+
+def _with_real_padding(tensor: Tensor, real: Tensor) -> Tensor:
+    """Each step that is not real gets the values of one that is."""
+    donor = tensor.detach().flatten(0, 1).index_select(0, real.flatten().byte().argmax()[None])
+    return torch.where(beside(real, tensor), tensor, donor)
+
+
+def run(
+    step: Step, states: list[Tensor], inputs: Sequence[Tensor], real: Tensor | None, shape: Sequence[int], reverse: bool
+) -> Results:
+    """`inputs`, `real` and the outputs begin with the axes `shape`, which are the steps and the batch."""
+    steps, batch_size = shape
+    if not steps:
+        ys = step(states, [tensor.new_zeros(batch_size, *tensor.shape[2:]) for tensor in inputs])[1]
+        return [state.clone() for state in states], [y[None][:0] for y in ys]
+    times = range(steps)[:: -1 if reverse else 1]
+    if real is None:
+        return _steps(step, states, inputs, None, times, [])
+    unused: list[Tensor] = []
+    zeroed = [tensor.masked_fill(beside(~real, tensor), 0) for tensor in inputs]
+    results = _steps(step, states, zeroed, real, times, unused)
+    can_look = not (is_traced() or is_transformed() or real.is_meta)
+    if torch.is_grad_enabled() and can_look and unused and not torch.stack(unused).isfinite().all():
+        # The step makes NaN of zeros, as x / x.norm() does, and its gradient of 0 would carry that to the weights.
+        return _steps(step, states, [_with_real_padding(tensor, real) for tensor in inputs], real, times, [])
+    return results

@@ -1,0 +1,258 @@
+"""Calls a step once, on tensors without values, and records what it does as a graph."""
+
+import ctypes
+import random
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import _private
+from .._bridge import TRACING_A_STEP
+from .columns import Shape
+from .functions import Functions
+from .graph import Graph, Unsupported
+from .known import Known
+from .proxies import ESCAPED, Proxy, Slot, proxy
+from .rows import MIXES, Operand, Row, assigned, lifted
+from .rules import RULES, Rule
+from .step import FlatStep
+
+_BRANCHES = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
+_TWISTER_BYTES = 2500
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    states: list[Tensor]
+    """The initial ones, as `[batch, width]` of floats."""
+    updates: list[Row]
+    results: list[Row]
+
+
+class Untraceable(Exception):
+    """The `operation` of a step has no fused form. The cause has the traceback."""
+
+    def __init__(self, operation: str, reason: str) -> None:
+        super().__init__(f"its {operation} {reason}")
+
+
+def _name(function: Any) -> str:
+    name: str = getattr(function, "__name__", repr(function))
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.known = Known(graph)
+        self.functions = Functions(graph, self._trace_backward)
+        self.without_gradients: list[tuple[Tensor, Slot]] = []
+        """What has been made since gradients were turned off."""
+        self.backward_scope: object = None
+        self.failure: Untraceable | None = None
+        """It is kept in case the step catches it."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: tuple[Any, ...] = (), options: dict[str, Any] | None = None
+    ) -> Any:
+        try:
+            rule, options = RULES.get(function), options or {}
+            is_traced = Proxy in types or (rule is not None and rule.draws)
+            if not is_traced and self.known.taken_over:
+                is_traced = self._has_taken_over([*arguments, *options.values()]) and not _only_describes(function)
+            if not is_traced:
+                return self.known.call(function, arguments, options)
+            if rule is None:
+                is_branch = _name(function) in _BRANCHES
+                raise Unsupported("branches on a value, or reads one" if is_branch else "has no fused form")
+            return self._follow(rule, arguments, options)
+        except Untraceable:
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, Unsupported) else f"has no fused form with these arguments ({error})"
+            self.failure = self.failure or Untraceable(f"`{_name(function)}`", reason)
+            raise self.failure from error
+
+    def _has_taken_over(self, values: Sequence[Any]) -> bool:
+        return any(
+            self._has_taken_over(value) if type(value) in (list, tuple) else self._slot(value) is not None
+            for value in values
+        )
+
+    def _scope(self) -> object:
+        """None where gradients are on, which also settles what was made while they were off."""
+        if self.backward_scope is not None or not self.graph.is_differentiated:
+            return self.backward_scope
+        if not (torch.is_grad_enabled() and _private.is_outside_function()):
+            return self.without_gradients
+        if self.without_gradients:
+            self.settle()
+        return None
+
+    def settle(self) -> None:
+        made, self.without_gradients = self.without_gradients, []
+        try:
+            self.functions.settle(made)
+        except Unsupported as error:
+            self.failure = self.failure or Untraceable("`autograd.Function`", str(error))
+            raise self.failure from error
+
+    def _trace_backward(self, node: Any, gradients: Sequence[Row | None]) -> list["Operand | None"]:
+        self.backward_scope = scope = object()
+        try:
+            with self, torch.no_grad():
+                returned = node.apply(*[None if row is None else proxy(Slot(row, scope), False) for row in gradients])
+        finally:
+            self.backward_scope = None
+        return self.rows(list(returned) if isinstance(returned, tuple | list) else [returned])
+
+    def _slot(self, value: object) -> Slot | None:
+        if type(value) is Proxy:
+            return value.slot
+        slot = self.known.slot(value) if self.known.taken_over and isinstance(value, Tensor) else None
+        if slot is not None and slot.scope is None and self.graph.is_differentiated and not _private.is_outside_function():
+            raise Unsupported("is in an autograd.Function, and reads a tensor that the step filled in place")
+        return slot
+
+    def rows(self, values: Sequence[Any]) -> list[Any]:
+        """`values`, with a `Row` for each value of the step."""
+        rows = []
+        for value in values:
+            kind = type(value)
+            if kind is Proxy:
+                value = value.slot.read()
+                if value.graph is not self.graph:
+                    raise RuntimeError(ESCAPED)
+            elif kind is list or kind is tuple:
+                value = kind(self.rows(value))
+            elif self.known.taken_over and (slot := self._slot(value)):
+                value = slot.read()
+            rows.append(value)
+        return rows
+
+    def _follow(self, rule: Rule, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        scope, first = self._scope(), arguments[0] if arguments else options.get("input")
+        is_in_place = rule.is_in_place
+        if options:
+            is_in_place = options.get("inplace") or is_in_place
+            options = {name: self.rows((value,))[0] for name, value in options.items() if name != "inplace"}
+            if options.get("out") is not None:
+                raise Unsupported("has the argument out")
+        if is_in_place and self._slot(first) is None:
+            made = self.known.take_over(first, scope)
+            if scope is self.without_gradients:
+                self.without_gradients.append(made)
+        rows = self.rows(arguments)
+        result = rule.compute(self.graph, *rows, **options) if rule.draws else rule.compute(*rows, **options)
+
+        slot = self._slot(first) if is_in_place or rule.shares else None
+        if slot is not None and is_in_place:
+            slot.write(assigned(result, slot.read()), scope)
+            return first if type(first) is Proxy else self._proxy(slot, scope)
+        if slot is not None and result is slot.row:
+            return first
+        if type(result) is Row:
+            # Dropout shares memory only where it does nothing, and a conversion only where it is none.
+            shares = slot is not None and not rule.draws and result.dtype is slot.row.dtype
+            return self._proxy(Slot(result, scope, slot if shares else None), scope)
+        if isinstance(result, tuple):
+            return type(result)([self._proxy(Slot(row, scope, slot), scope) for row in result])
+        self.known.calls.append((tuple(rows), result))
+        return result
+
+    def _proxy(self, slot: Slot, scope: object) -> Proxy:
+        graph = self.graph
+        if slot.row.dtype is torch.float64:
+            graph.is_wide = True
+        made = proxy(slot, graph.is_differentiated)
+        if scope is self.without_gradients:
+            self.without_gradients.append((made, slot))
+        return made
+
+    def port(self, node: int, shape: Shape, dtype: torch.dtype) -> Proxy:
+        self.graph.port_dtypes.add(dtype)
+        slot = Slot(Row(self.graph, node, (1, *shape), 0 if self.graph.batch_size > 1 else None, dtype), None)
+        slot.is_writable = False
+        return self._proxy(slot, None)
+
+    def result(self, name: str, tensor: Tensor) -> Row:
+        """A state or an output."""
+        graph, row = self.graph, self.rows([tensor])[0]
+        if row.shape[:1] != (graph.batch_size,):
+            raise Unsupported(f"{name} does not have a row for each sequence")
+        if isinstance(row, Tensor):
+            row = lifted(graph, row, 0)
+        if row.axis != 0 and graph.batch_size > 1:
+            raise Unsupported(f"{name} {MIXES}")
+        return row  # type: ignore[no-any-return]
+
+
+def _only_describes(function: Any) -> bool:
+    return _name(function) in ("shape", "size", "dim", "ndim", "dtype", "device", "numel", "__len__")
+
+
+def _generators() -> tuple[object, ...]:
+    """The states of PyTorch's, NumPy's and Python's own. NumPy takes 100 times as long to give its state as a dict."""
+    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    is_twister = type(bits) is np.random.MT19937
+    state = torch.get_rng_state()
+    return (
+        ctypes.string_at(state.data_ptr(), len(state)),
+        ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else repr(bits.state),
+        random.getstate(),
+    )
+
+
+def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph) -> Trace:
+    tracer, states, xs, floats = _Tracer(graph), [], [], []
+    for index, tensor in enumerate(step.states.values()):
+        shape = tensor.shape[1:]
+        graph.admit(tensor)
+        floats.append(graph.as_floats(tensor if len(shape) == 1 else tensor.reshape(len(tensor), shape.numel())))
+        states.append(tracer.port(graph.add("state", index, (), shape.numel()), shape, tensor.dtype))
+    for index, tensor in enumerate(inputs):
+        shape = tensor.shape[leading:]
+        graph.admit(tensor)
+        graph.inputs.append(graph.as_floats(tensor))
+        node = graph.leaf("input", index, shape.numel(), tensor.requires_grad or not shape.numel())
+        graph.untouched[node] = tensor
+        xs.append(tracer.port(node, shape, tensor.dtype))
+
+    thread = threading.get_ident()
+    TRACING_A_STEP.add(thread)
+    try:
+        with tracer:
+            updates, results = step(states, xs)
+        tracer.settle()
+    finally:
+        TRACING_A_STEP.discard(thread)
+        # The tracer is in cycles, which must not keep the step's tensors until they are collected.
+        failure, tracer.failure = tracer.failure, None
+        del tracer.functions
+    if failure is not None:
+        raise failure
+    new = [tracer.result(name, tensor) for name, tensor in zip(step.states, updates, strict=True)]
+    for (name, old), row in zip(step.states.items(), new, strict=True):
+        if row.dtype is not old.dtype and torch.promote_types(row.dtype, old.dtype) is not old.dtype:
+            raise Unsupported(f"{name} changes from {old.dtype} to {row.dtype}")
+    return Trace(graph, floats, new, list(map(tracer.result, step.outputs or (), results)))
+
+
+def trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, new_graph: Callable[[], Graph]) -> Trace:
+    """The `inputs` have `leading` axes before those of a token. Raises `Untraceable`, or whatever the step does."""
+    # Another thread may draw meanwhile, but hardly every time.
+    for _ in range(4):
+        before = _generators()
+        step.forget()
+        try:
+            traced = _trace(step, inputs, leading, new_graph())
+        except Unsupported as error:
+            raise Untraceable("argument or result", str(error)) from error
+        if _generators() == before:
+            return traced
+    raise Untraceable("random numbers", "come from Python, NumPy or an operation that has no fused form")
