@@ -15,11 +15,12 @@ template <class Item>
 struct alignas(4 * sizeof(Item)) Four { Item at[4]; };
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(name, blocks) \
-    extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const __grid_constant__ Arguments a)
 
 // All that only a GPU can run. The emulator in the tests has its own version of each.
 #ifdef __CUDACC__
+#define KERNEL(name, blocks) \
+    extern "C" __global__ void __launch_bounds__(THREADS, blocks) unpad_##name(const __grid_constant__ Arguments a)
+
 DEVICE f32 widen(f16 x) {
     f32 wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -72,8 +73,20 @@ DEVICE void store(bf16* to, f32 x) {
 DEVICE void store(f32* to, f32 x) { *to = x; }
 DEVICE void store(f64* to, f64 x) { *to = x; }
 
+#define WARP 32
 #define WHOLE_WARP 0xffffffffu
 
 // Deals `0..count` out to the threads of the grid.
 #define FOR_EACH(item, count) \
     for (i64 item = i64(blockIdx.x) * THREADS + threadIdx.x; item < (count); item += i64(gridDim.x) * THREADS)
+
+// The last index of `starts[..count]` whose value is at most `row`. That skips empty sequences.
+DEVICE i64 last_at_most(const i64* starts, i64 count, i64 row) {
+    i64 low = 0;
+    for (i64 high = count; high - low > 1;) {
+        const i64 middle = (low + high) / 2;
+        if (starts[middle] <= row) low = middle;
+        else high = middle;
+    }
+    return low;
+}

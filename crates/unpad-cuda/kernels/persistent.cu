@@ -12,18 +12,34 @@ constexpr int WIDTH = 4 * QUADS;
 // A lone block writes the next h beside the current one. A team writes it to global memory.
 constexpr int BUFFERS = SLICES == 1 ? 2 : 1;
 
+struct Arguments : Teams {
+    Walk sides[2];
+};
+
+// The cell, which is generated from the step's map and follows this file. Each function is about the unit `c`.
+// The first reads what the unit needs of a token, and the second what it needs of the parameters, SLICE apart.
+// The third takes those and the unit's sums of the recurrent product, updates its states and writes its outputs.
+#define FETCH DEVICE void fetch(const Walk& a, const Token& t, int c, f32 (&x)[FETCHED])
+#define FETCH_VECTORS DEVICE void fetch_vectors(const Walk& a, int c, f32* vectors)
+#define ADVANCE \
+    DEVICE void advance(const Walk& a, const Token& t, int c, const f32 (&x)[FETCHED], const f32* vectors, \
+                        const f32 (&sums)[GATES], f32 (&states)[STATES])
+FETCH;
+FETCH_VECTORS;
+ADVANCE;
+
 // A sequence that the block is running.
 struct Slot {
     i32 sequence, length;
-    i32 gates_row[2], output_row[2];  // at even and odd steps
+    i32 token[2];  // at even and odd steps
 };
 
 // In this order, as `Geometry::shared_bytes` counts them.
 struct Shared {
     Four<f32>* weights;  // [CHUNKS - HELD, ROWS, THREADS]
-    f32* h;              // [BUFFERS, capacity, WIDTH]
-    f32* c;              // [capacity, SLICE]
-    f32* bias;           // [2, GATES, SLICE]
+    f32* h;              // [BUFFERS, capacity, WIDTH]: the state RECURRENT
+    f32* others;         // [capacity, STATES - 1, SLICE]
+    f32* vectors;        // [VECTORS, SLICE]
     Slot* slots;         // [capacity], longest first
 };
 
@@ -32,6 +48,16 @@ struct Step {
     const f32* h;  // [capacity, WIDTH]
     f32* next_h;   // [capacity, WIDTH]
 };
+
+// Where a slot has one unit of a state other than h.
+DEVICE f32& other_state(const Shared& shared, int slot, int state, int local) {
+    return shared.others[(slot * (STATES - 1) + state - (state > RECURRENT)) * SLICE + local];
+}
+
+// The first packed row of a sequence's `step`, which in a descent counts from its own end.
+DEVICE int step_start(const Walk& walk, int length, int step) {
+    return walk.batch.step_starts[walk.descends ? length - 1 - step : step];
+}
 
 // Reads this thread's weights, four at a time if ALIGNED. Those beyond the matrix are zero. They read its first
 // element instead of branching, so that all the loads are in flight together.
@@ -43,7 +69,7 @@ DEVICE void load_weights(const T* matrix, Four<f32> (&held)[HELD][ROWS], Four<f3
         for (int row = 0; row < ROWS; ++row) {
             const int unit = blockIdx.x % SLICES * SLICE + threadIdx.x / LANES * UNITS + row / GATES;
             const int column = 4 * (chunk * LANES + threadIdx.x % LANES);
-            const int index = (row % GATES * HIDDEN + unit) * HIDDEN + column;
+            const int index = (row % GATES * HIDDEN + unit) * MATRIX_STRIDE + column;
             const auto inside = [=](int k) { return unit < HIDDEN && column + k < HIDDEN; };
             Four<T> stored;
             if (ALIGNED) stored = *reinterpret_cast<const Four<T>*>(matrix + (inside(0) ? index : 0));
@@ -80,7 +106,7 @@ DEVICE void add_across_lanes(f32 (&sums)[CELLS][GATES]) {
 
 // One step of the slots `first..first + HEIGHT`. A cell is one unit of one of them.
 template <int HEIGHT>
-DEVICE void run_tile(const Sweep& sweep, const Shared& shared, const Four<f32> (&held)[HELD][ROWS], const Step& step,
+DEVICE void run_tile(const Walk& walk, const Shared& shared, const Four<f32> (&held)[HELD][ROWS], const Step& step,
                      int first) {
     constexpr int CELLS = HEIGHT * UNITS;
     constexpr int OWNED = CELLS > LANES ? CELLS / LANES : 1, COPIES = CELLS < LANES ? LANES / CELLS : 1;
@@ -88,15 +114,14 @@ DEVICE void run_tile(const Sweep& sweep, const Shared& shared, const Four<f32> (
     const int first_local = threadIdx.x / LANES * UNITS, slice_start = blockIdx.x % SLICES * SLICE;
 
     // Asked for before the product, which hides the wait.
-    f32 x[OWNED][GATES] = {};
+    f32 x[OWNED][FETCHED] = {};
     #pragma unroll
     for (int own = 0; own < OWNED; ++own) {
         const int slot = first + (first_cell + own) / UNITS;
         const int unit = slice_start + first_local + (first_cell + own) % UNITS;
         if (lane % COPIES != 0 || slot >= step.live || unit >= HIDDEN) continue;
-        const f32* gates = sweep.gates + i64(shared.slots[slot].gates_row[step.index & 1]) * (GATES * HIDDEN) + unit;
-        #pragma unroll
-        for (int g = 0; g < GATES; ++g) x[own][g] = gates[g * HIDDEN];
+        const Slot& running = shared.slots[slot];
+        fetch(walk, {running.token[step.index & 1], 0, running.sequence}, unit, x[own]);
     }
     __syncwarp();  // or the compiler moves those loads down to their use
 
@@ -130,22 +155,24 @@ DEVICE void run_tile(const Sweep& sweep, const Shared& shared, const Four<f32> (
         const int slot = first + (first_cell + own) / UNITS;
         const int local = first_local + (first_cell + own) % UNITS, unit = slice_start + local;
         if (lane % COPIES != 0 || slot >= step.live || unit >= HIDDEN) continue;
-        #pragma unroll
-        for (int g = 0; g < GATES; ++g) {
-            x[own][g] += shared.bias[g * SLICE + local];
-            sums[own][g] += shared.bias[(GATES + g) * SLICE + local];
-        }
-        f32 c = GATES == 4 ? shared.c[slot * SLICE + local] : 0.0f;
-        const f32 next = advance(x[own], sums[own], step.h[slot * WIDTH + unit], c);
         const Slot& running = shared.slots[slot];
-        if (step.index + 1 < running.length) {
-            step.next_h[slot * WIDTH + unit] = next;
-            if (GATES == 4) shared.c[slot * SLICE + local] = c;
-        } else {
-            sweep.final_h[i64(running.sequence) * HIDDEN + unit] = next;
-            if (GATES == 4) sweep.final_c[i64(running.sequence) * HIDDEN + unit] = c;
+        f32 states[STATES];
+        #pragma unroll
+        for (int state = 0; state < STATES; ++state) {
+            states[state] = state == RECURRENT ? step.h[slot * WIDTH + unit] : other_state(shared, slot, state, local);
         }
-        store(sweep.output + running.output_row[step.index & 1] * sweep.output_width + unit, next);
+        const Token token = {running.token[step.index & 1], 0, running.sequence};
+        advance(walk, token, unit, x[own], shared.vectors + local, sums[own], states);
+        #pragma unroll
+        for (int state = 0; state < STATES; ++state) {
+            if (step.index + 1 == running.length) {
+                array<f32>(walk, FINAL_STATES + state)[token.sequence * HIDDEN + unit] = states[state];
+            } else if (state == RECURRENT) {
+                step.next_h[slot * WIDTH + unit] = states[state];
+            } else {
+                other_state(shared, slot, state, local) = states[state];
+            }
+        }
     }
 }
 
@@ -179,41 +206,40 @@ DEVICE void fetch_state(f32* to, const f32* from, int count) {
 }
 
 // Gives the first `count` slots their initial states, which for an empty sequence are also its final ones.
-DEVICE void load_states(const Sweep& sweep, const Shared& shared, int count) {
+DEVICE void load_states(const Walk& walk, const Shared& shared, int count) {
     for (int item = threadIdx.x; item < count * HIDDEN; item += THREADS) {
         const int slot = item / HIDDEN, unit = item % HIDDEN;
         const i64 index = i64(shared.slots[slot].sequence) * HIDDEN + unit;
-        const f32 h = initial(sweep.initial_h, index);
-        shared.h[slot * WIDTH + unit] = h;
-        if (unit / SLICE != blockIdx.x % SLICES) continue;
-        const f32 c = initial(sweep.initial_c, index);
-        shared.c[slot * SLICE + unit % SLICE] = c;
-        if (shared.slots[slot].length > 0) continue;
-        sweep.final_h[index] = h;
-        if (GATES == 4) sweep.final_c[index] = c;
+        const bool is_own = unit / SLICE == blockIdx.x % SLICES;
+        for (int state = 0; state < STATES; ++state) {
+            const f32* initial = array<f32>(walk, INITIAL_STATES + state);
+            const f32 value = initial ? initial[index] : 0.0f;
+            if (state == RECURRENT) shared.h[slot * WIDTH + unit] = value;
+            else if (is_own) other_state(shared, slot, state, unit % SLICE) = value;
+            if (is_own && shared.slots[slot].length == 0) array<f32>(walk, FINAL_STATES + state)[index] = value;
+        }
     }
 }
 
 KERNEL(persistent, BLOCKS_PER_PROCESSOR) {
-    const Sweep& sweep = a.sweeps[blockIdx.y];
+    const Walk& walk = a.sides[blockIdx.y];
     const int thread = threadIdx.x, team = blockIdx.x / SLICES, teams = gridDim.x / SLICES;
     const int capacity = a.capacity, buffer = capacity * WIDTH, slice_start = blockIdx.x % SLICES * SLICE;
 
     Shared shared;
     shared.weights = reinterpret_cast<Four<f32>*>(shared_memory());
     shared.h = reinterpret_cast<f32*>(shared.weights + (CHUNKS - HELD) * ROWS * THREADS);
-    shared.c = shared.h + BUFFERS * buffer;
-    shared.bias = shared.c + capacity * SLICE;
-    shared.slots = reinterpret_cast<Slot*>(shared.bias + 2 * GATES * SLICE);
+    shared.others = shared.h + BUFFERS * buffer;
+    shared.vectors = shared.others + capacity * (STATES - 1) * SLICE;
+    shared.slots = reinterpret_cast<Slot*>(shared.vectors + VECTORS * SLICE);
 
     Four<f32> held[HELD][ROWS];
-    const bool aligned = HIDDEN % 4 == 0 && u64(sweep.weight_hh) % sizeof(Four<T>) == 0;
-    if (aligned) load_weights<true>(sweep.weight_hh, held, shared.weights);
-    else load_weights<false>(sweep.weight_hh, held, shared.weights);
-    for (int item = thread; item < GATES * SLICE; item += THREADS) {
-        const int unit = slice_start + item % SLICE, index = item / SLICE * HIDDEN + unit;
-        shared.bias[item] = unit < HIDDEN ? or_zero(sweep.bias_ih, index) : 0.0f;
-        shared.bias[GATES * SLICE + item] = unit < HIDDEN ? or_zero(sweep.bias_hh, index) : 0.0f;
+    const T* matrix = array<T>(walk, MATRIX) + MATRIX_OFFSET;
+    const bool aligned = HIDDEN % 4 == 0 && MATRIX_STRIDE % 4 == 0 && u64(matrix) % sizeof(Four<T>) == 0;
+    if (aligned) load_weights<true>(matrix, held, shared.weights);
+    else load_weights<false>(matrix, held, shared.weights);
+    for (int local = thread; local < SLICE && slice_start + local < HIDDEN; local += THREADS) {
+        fetch_vectors(walk, slice_start + local, shared.vectors + local);
     }
     for (int item = thread; item < BUFFERS * buffer; item += THREADS) shared.h[item] = 0.0f;
 
@@ -222,24 +248,20 @@ KERNEL(persistent, BLOCKS_PER_PROCESSOR) {
     u32 meetings = 0;
     const int team_in_grid = blockIdx.y * teams + team;
 
-    for (i64 first_rank = team; first_rank < a.batch.count; first_rank += i64(teams) * capacity) {
-        const i64 left = (a.batch.count - first_rank + teams - 1) / teams;
+    for (i64 first_rank = team; first_rank < walk.batch.count; first_rank += i64(teams) * capacity) {
+        const i64 left = (walk.batch.count - first_rank + teams - 1) / teams;
         const int count = left < capacity ? int(left) : capacity;
-        int length = 0, gates_base = 0, output_base = 0;  // of the slot with this thread's number
+        const int rank = first_rank + i64(thread < count ? thread : 0) * teams;  // of the slot with this thread's number
+        int length = 0;
         __syncthreads();
         if (thread < count) {
             Slot& slot = shared.slots[thread];
-            slot.sequence = a.batch.order[first_rank + i64(thread) * teams];
-            slot.length = length = a.batch.lengths[slot.sequence];
-            gates_base = a.gates_rows.by_sequence[slot.sequence];
-            output_base = a.output_rows.by_sequence[slot.sequence];
-            if (length > 0) {
-                slot.gates_row[0] = gates_base + time_part(a.gates_rows, time_of(sweep, length, 0));
-                slot.output_row[0] = output_base + time_part(a.output_rows, time_of(sweep, length, 0));
-            }
+            slot.sequence = walk.batch.order[rank];
+            slot.length = length = walk.batch.lengths[slot.sequence];
+            if (length > 0) slot.token[0] = step_start(walk, length, 0) + rank;
         }
         __syncthreads();
-        load_states(sweep, shared, count);
+        load_states(walk, shared, count);
         __syncthreads();
 
         Step step = {0, count, nullptr, nullptr};
@@ -251,22 +273,15 @@ KERNEL(persistent, BLOCKS_PER_PROCESSOR) {
             else step.next_h = a.exchange + i64(2 * team_in_grid + (meetings & 1)) * buffer;
 
             // Looked up a step ahead and used after the tiles, so that nothing waits for a table.
-            int gates_time = 0, output_time = 0;
-            if (step.index + 1 < length) {
-                gates_time = time_part(a.gates_rows, time_of(sweep, length, step.index + 1));
-                output_time = time_part(a.output_rows, time_of(sweep, length, step.index + 1));
-            }
+            const int next_start = step.index + 1 < length ? step_start(walk, length, step.index + 1) : 0;
             for (int first = 0; first < step.live; first += TILE) {
                 const int left = step.live - first;
-                if (left == 1) run_tile<1>(sweep, shared, held, step, first);
-                else if (left == 2) run_tile<2>(sweep, shared, held, step, first);
-                else if (left <= 4 || TILE == 4) run_tile<4>(sweep, shared, held, step, first);
-                else run_tile<TILE>(sweep, shared, held, step, first);
+                if (left == 1) run_tile<1>(walk, shared, held, step, first);
+                else if (left == 2) run_tile<2>(walk, shared, held, step, first);
+                else if (left <= 4 || TILE == 4) run_tile<4>(walk, shared, held, step, first);
+                else run_tile<TILE>(walk, shared, held, step, first);
             }
-            if (++step.index < length) {
-                shared.slots[thread].gates_row[1 - parity] = gates_base + gates_time;
-                shared.slots[thread].output_row[1 - parity] = output_base + output_time;
-            }
+            if (++step.index < length) shared.slots[thread].token[1 - parity] = next_start + rank;
             while (step.live > 0 && shared.slots[step.live - 1].length == step.index) --step.live;
 
             if (SLICES > 1 && step.live > 0) {

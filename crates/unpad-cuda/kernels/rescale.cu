@@ -1,7 +1,5 @@
 // Brings rows within `max_norm`, a warp for each, in f64 and as the CPU defines the norm.
 
-constexpr int WARP = 32;
-
 // Every lane gets `combine` over `term(|x|)` of the whole row, always in the same order. `combine` commutes.
 template <class Term, class Combine>
 DEVICE f64 reduce(const T* row, i64 width, f64 result, Term term, Combine combine) {

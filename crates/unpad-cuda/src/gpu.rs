@@ -3,14 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::result;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use unpad::Result;
 use unpad::ndarray::{Array, ArrayD, AsArray, Dimension};
 use unpad_model::{memory, refuse};
 
-use crate::driver::{Device, Product};
-use crate::kernel::{Address, Grid, Kernel, Launcher, Limits, Shared, THREADS};
+use crate::driver::{Device, Limits, Product, lock};
+use crate::kernel::{Address, Function, Grid, Module, THREADS};
 use crate::tensor::byte_count;
 use crate::{DType, Tensor, Value};
 
@@ -21,10 +20,23 @@ type Allocator = dyn Fn(&[usize], DType) -> Result<Tensor> + Send + Sync;
 /// Calls check their arguments, queue their work and return. [`download`](Self::download) waits for it.
 #[derive(Clone)]
 pub struct Gpu {
-    device: Arc<Device>,
-    launcher: Arc<dyn Launcher>,
+    device: &'static Device,
     stream: usize,
     allocator: Option<Arc<Allocator>>,
+}
+
+/// How often a time loop has taken each path. Each direction of each layer counts once, and so does a derivative.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Paths {
+    /// In one launch, with the recurrent weights in one block.
+    pub block: u64,
+    /// In one launch, with the recurrent weights in a team of blocks.
+    pub team: u64,
+    /// Step by step.
+    pub steps: u64,
+    /// Those of `steps` that were meant for a team, whose cooperative launch the driver refused.
+    pub refused: u64,
 }
 
 impl fmt::Debug for Gpu {
@@ -33,17 +45,17 @@ impl fmt::Debug for Gpu {
     }
 }
 
-/// Memory from the driver's pool. It goes back in stream order, so after the work that uses it.
+/// Memory from the device's pool. It goes back in stream order, so after the work that uses it.
 struct Allocation {
-    device: Arc<Device>,
+    device: &'static Device,
     stream: usize,
     address: Address,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the address came from `malloc_async` and is freed once. A failure leaves nothing to be done.
-        let _ = self.device.call(|| unsafe { result::free_async(self.address, self.stream as _) });
+        // SAFETY: the address came from the pool and is freed once. A failure leaves nothing to be done.
+        let _ = self.device.call(|driver| unsafe { (driver.cuMemFreeAsync)(self.address, self.stream as _) });
     }
 }
 
@@ -52,14 +64,14 @@ impl Gpu {
     ///
     /// Without a driver, a device or NVRTC, this is an error of kind [`Device`](unpad::ErrorKind::Device).
     pub fn new(device: usize) -> Result<Self> {
-        let device = Device::get(device)?;
-        Ok(Self { launcher: device.clone(), device, stream: 0, allocator: None })
+        Ok(Self { device: Device::get(device)?, stream: 0, allocator: None })
     }
 
     /// The same, on another stream.
     ///
     /// # Safety
     /// `stream` is a `CUstream` of the device's primary context, which outlives the result and the tensors it makes.
+    /// It is not `CU_STREAM_PER_THREAD`, which names several.
     /// A tensor that is used on several streams needs events between them, also before it is dropped.
     pub unsafe fn with_stream(self, stream: usize) -> Self {
         Self { stream, ..self }
@@ -77,10 +89,9 @@ impl Gpu {
         Self { allocator: Some(Arc::new(allocate)), ..self }
     }
 
-    /// The same, with launches going through what `wrap` makes of the driver.
-    #[doc(hidden)]
-    pub fn with_launcher(self, wrap: impl FnOnce(Arc<dyn Launcher>) -> Arc<dyn Launcher>) -> Self {
-        Self { launcher: wrap(self.launcher), ..self }
+    /// How the time loops on this device have run, in the whole process.
+    pub fn paths(&self) -> Paths {
+        *lock(&self.device.paths)
     }
 
     /// A copy of `array` on the device.
@@ -90,15 +101,14 @@ impl Gpu {
 
     /// Waits for the stream, and returns a copy of `tensor`, whose type must be `T`.
     pub fn download<T: Value>(&self, tensor: &Tensor) -> Result<ArrayD<T>> {
-        self.expect("the tensor", tensor, T::DTYPE, tensor.shape())?;
+        self.expect_type("the tensor", tensor, T::DTYPE)?;
         self.refuse_capture()?;
         let mut array = memory::filled(tensor.shape(), T::default())?;
         if let Some(values) = array.as_slice_mut().filter(|values| !values.is_empty()) {
+            let (to, from) = (values.as_mut_ptr().cast(), tensor.address());
             // SAFETY: both hold the same count of `T`, and the copy is over when the stream is idle.
-            self.device.call(|| unsafe {
-                result::memcpy_dtoh_async(values, tensor.address(), self.stream as _)?;
-                result::stream::synchronize(self.stream as _)
-            })?;
+            self.device.call(|driver| unsafe { (driver.cuMemcpyDtoHAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
+            self.synchronize()?;
         }
         Ok(array)
     }
@@ -106,15 +116,24 @@ impl Gpu {
     /// Waits for all that is queued on the stream, and reports its failure.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream outlives `self`.
-        self.device.call(|| unsafe { result::stream::synchronize(self.stream as _) })
+        self.device.call(|driver| unsafe { (driver.cuStreamSynchronize)(self.stream as _) })
     }
 
     pub(crate) fn limits(&self) -> Limits {
-        self.launcher.limits()
+        self.device.limits
+    }
+
+    pub(crate) fn count(&self, path: impl FnOnce(&mut Paths)) {
+        path(&mut lock(&self.device.paths));
+    }
+
+    /// The entry points of `module`, in its order.
+    pub(crate) fn functions(&self, module: &Module) -> Result<Arc<[Function]>> {
+        self.device.functions(module)
     }
 
     /// Checks that the tensor called `name` is on this device.
-    pub(crate) fn expect_here(&self, name: &str, tensor: &Tensor) -> Result<()> {
+    pub(crate) fn expect_here(&self, name: impl fmt::Display, tensor: &Tensor) -> Result<()> {
         let (found, here) = (tensor.device(), self.device.ordinal);
         if found != here {
             refuse!(Argument, "{name} is on device {found}, but the call runs on device {here}.");
@@ -122,12 +141,18 @@ impl Gpu {
         Ok(())
     }
 
-    /// Checks all that a kernel relies on.
-    pub(crate) fn expect(&self, name: &str, tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
-        self.expect_here(name, tensor)?;
+    /// Checks that it is also of `dtype`.
+    pub(crate) fn expect_type(&self, name: impl fmt::Display, tensor: &Tensor, dtype: DType) -> Result<()> {
+        self.expect_here(&name, tensor)?;
         if tensor.dtype() != dtype {
             refuse!(Argument, "{name} is {}, but must be {dtype}.", tensor.dtype());
         }
+        Ok(())
+    }
+
+    /// Checks that it is also of `shape`.
+    pub(crate) fn expect(&self, name: &str, tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.expect_type(name, tensor, dtype)?;
         if tensor.shape() != shape {
             refuse!(Shape, "{name} has shape {:?}, but must be {shape:?}.", tensor.shape());
         }
@@ -136,8 +161,9 @@ impl Gpu {
 
     /// A graph would replay our copies from host memory that is long gone.
     fn refuse_capture(&self) -> Result<()> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream outlives `self`.
-        let status = self.device.call(|| unsafe { result::stream::is_capturing(self.stream as _) })?;
+        self.device.call(|driver| unsafe { (driver.cuStreamIsCapturing)(self.stream as _, &mut status) })?;
         if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
             refuse!(Unsupported, "the stream is capturing a CUDA graph, which unpad does not serve.");
         }
@@ -152,9 +178,10 @@ impl Gpu {
             self.expect("the allocator's tensor", &tensor, dtype, shape)?;
             return Ok(tensor);
         }
+        let (pool, stream, mut address) = (self.device.pool()? as _, self.stream as _, 0);
         // SAFETY: the stream outlives the tensor.
-        let address = self.device.call(|| unsafe { result::malloc_async(self.stream as _, bytes.max(1)) })?;
-        let owner = Allocation { device: self.device.clone(), stream: self.stream, address };
+        self.device.call(|driver| unsafe { (driver.cuMemAllocFromPoolAsync)(&mut address, bytes.max(1), pool, stream) })?;
+        let owner = Allocation { device: self.device, stream: self.stream, address };
         // SAFETY: the owner keeps that many bytes.
         unsafe { Tensor::from_raw(self.device.ordinal, address, dtype, shape.to_vec(), owner) }
     }
@@ -177,10 +204,27 @@ impl Gpu {
         self.refuse_capture()?;
         let (tensor, values) = (self.allocate(array.shape(), T::DTYPE)?, array.as_slice().expect("row-major"));
         if !values.is_empty() {
+            let (to, from) = (tensor.address(), values.as_ptr().cast());
             // SAFETY: the sizes agree. A caller's memory might be pinned, and so be read later; ours is pageable,
             // which the driver has staged when it returns.
-            self.device.call(|| unsafe { result::memcpy_htod_async(tensor.address(), values, self.stream as _) })?;
+            self.device.call(|driver| unsafe { (driver.cuMemcpyHtoDAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
         }
+        Ok(tensor)
+    }
+
+    /// A tensor of zeros.
+    pub(crate) fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let tensor = self.allocate(shape, dtype)?;
+        // SAFETY: the range is the tensor.
+        unsafe { self.zero(tensor.address(), tensor.bytes()) }?;
+        Ok(tensor)
+    }
+
+    /// `[len]` of f32 ones. `len` is not 0.
+    pub(crate) fn ones(&self, len: usize) -> Result<Tensor> {
+        let (tensor, stream) = (self.allocate(&[len], DType::F32)?, self.stream as _);
+        // SAFETY: the range is the tensor.
+        self.device.call(|driver| unsafe { (driver.cuMemsetD32Async)(tensor.address(), 1f32.to_bits(), len, stream) })?;
         Ok(tensor)
     }
 
@@ -191,44 +235,50 @@ impl Gpu {
             return Ok(());
         }
         // SAFETY: the caller vouches for the range.
-        self.device.call(|| unsafe { result::memset_d8_async(address, 0, bytes, self.stream as _) })
+        self.device.call(|driver| unsafe { (driver.cuMemsetD8Async)(address, 0, bytes, self.stream as _) })
     }
 
     /// # Safety
     /// The addresses hold what [`Product`] says.
     pub(crate) unsafe fn multiply(&self, product: &Product) -> Result<()> {
-        // SAFETY: the caller vouches for the arrays.
-        unsafe {
-            match (product.rows * product.columns, product.depth, product.accumulate) {
-                (0, _, _) | (_, 0, true) => Ok(()),
-                (outputs, 0, false) => self.zero(product.output, outputs * size_of::<f32>()),
-                _ => self.device.multiply(product, self.stream),
-            }
+        let &Product { out, rows, columns, depth, accumulates, .. } = product;
+        if rows == 0 || columns == 0 || (depth == 0 && accumulates) {
+            return Ok(());
         }
+        if depth > 0 {
+            // SAFETY: the caller vouches for the arrays.
+            return unsafe { self.device.multiply(product, self.stream) };
+        }
+        let [pitch, bytes] = [out.stride, columns].map(|count| count * size_of::<f32>());
+        // SAFETY: those are the rows of `out`, which the caller vouches for.
+        self.device.call(|driver| unsafe { (driver.cuMemsetD2D8Async)(out.address, pitch, 0, bytes, rows, self.stream as _) })
     }
 
     /// Returns false if a cooperative grid cannot be resident.
     ///
     /// # Safety
-    /// `A` is the kernel's struct, and its addresses hold what the kernel expects.
-    pub(crate) unsafe fn launch<A: Shared>(&self, kernel: &Kernel, grid: Grid, arguments: &A) -> Result<bool> {
+    /// `function` is this device's. `arguments` are the words of its struct, whose addresses hold what it expects.
+    pub(crate) unsafe fn launch(&self, function: Function, grid: Grid, arguments: &[u64]) -> Result<bool> {
         // SAFETY: the caller vouches for the arguments, and memory is only reused in stream order.
-        unsafe { self.launcher.launch(kernel, grid, std::ptr::from_ref(arguments).cast(), self.stream) }
+        unsafe { self.device.launch(function, grid, arguments, self.stream) }
+    }
+
+    /// The blocks of a kernel that deals `items` out to its threads.
+    pub(crate) fn blocks(&self, items: usize) -> usize {
+        /// A guess: a few waves of blocks, past which a loop is cheaper than more of them.
+        const BLOCKS_PER_PROCESSOR: usize = 32;
+        items.div_ceil(THREADS).min(BLOCKS_PER_PROCESSOR * self.limits().processors)
     }
 
     /// Launches a kernel that deals `items` out with `FOR_EACH`.
     ///
     /// # Safety
     /// As for [`launch`](Self::launch).
-    pub(crate) unsafe fn for_each<A: Shared>(&self, kernel: &Kernel, items: usize, arguments: &A) -> Result<()> {
-        /// A guess: a few waves of blocks, past which a loop is cheaper than more of them.
-        const BLOCKS_PER_PROCESSOR: usize = 32;
-        let blocks = items.div_ceil(THREADS).min(BLOCKS_PER_PROCESSOR * self.limits().processors);
-        if blocks > 0 {
+    pub(crate) unsafe fn for_each(&self, function: Function, items: usize, arguments: &[u64]) -> Result<()> {
+        if items > 0 {
+            let grid = Grid { blocks: [self.blocks(items), 1], shared_bytes: 0, cooperative: false };
             // SAFETY: the caller vouches for the arguments.
-            unsafe {
-                self.launch(kernel, Grid { blocks: [blocks, 1], shared_bytes: 0, cooperative: false }, arguments)
-            }?;
+            unsafe { self.launch(function, grid, arguments) }?;
         }
         Ok(())
     }

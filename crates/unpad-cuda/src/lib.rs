@@ -1,4 +1,4 @@
-//! [`unpad`]'s sequence operators and ragged recurrent inference on NVIDIA GPUs.
+//! [`unpad`]'s sequence operators and ragged recurrent cells on NVIDIA GPUs.
 //!
 //! Building needs no CUDA. The driver, NVRTC and cuBLAS are loaded when they are first used, and each kernel is
 //! compiled once in a process. **This crate has only run under emulation, never on a GPU.**
@@ -21,15 +21,16 @@ mod driver;
 mod gpu;
 mod kernel;
 mod operators;
+mod plan;
 mod rnn;
 mod rows;
+mod scan;
 mod sequence_rnn;
 mod sweep;
 mod tensor;
 
-pub use gpu::Gpu;
-#[doc(hidden)]
-pub use kernel::{Grid, Kernel, Launcher, Limits};
+pub use gpu::{Gpu, Paths};
 pub use rnn::{Rnn, State, Weights};
+pub use scan::{Scan, ScanGradients, ScanInputs, ScanOutput};
 pub use sequence_rnn::{SequenceRnn, SequenceRnnOutput, SequenceRnnWeights};
 pub use tensor::{DType, Tensor, Value};

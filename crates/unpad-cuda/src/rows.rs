@@ -2,7 +2,7 @@
 
 use unpad::ndarray::Array1;
 use unpad::{Form, Layout, Result};
-use unpad_model::layout::Placement;
+use unpad_model::layout::{Place, Placement};
 use unpad_model::{memory, refuse};
 
 use crate::kernel::{Address, shared_struct};
@@ -12,81 +12,152 @@ shared_struct! {
     /// The sequences of a batch.
     pub(crate) struct Batch {
         count: i64 = "i64",
+        /// The longest length.
+        steps: i64 = "i64",
         /// `[count]`, in the caller's order.
         lengths: Address = "const i64*",
         /// `[count]`: the caller's index of each rank.
         order: Address = "const i64*",
+        /// `[count]`: the inverse of `order`.
+        ranks: Address = "const i64*",
+        /// `[steps]`: the first packed row of each.
+        step_starts: Address = "const i64*",
     }
 }
 
 shared_struct! {
-    /// A step of a sequence lives in the row `by_sequence[sequence] + by_time[time]`.
+    /// The rows of an array. A step of a sequence lives in the row `by_sequence[sequence] + by_time[time]`.
     pub(crate) struct Rows {
+        form: i64 = "i64",
+        /// With the padding.
+        count: i64 = "i64",
+        /// The size of a padded array's time axis; otherwise the longest length.
+        steps: i64 = "i64",
         /// `[batch]`, in the caller's order.
         by_sequence: Address = "const i64*",
         /// `[steps]`, or absent if it is `time * stride`.
         by_time: Address = "const i64*",
         stride: i64 = "i64",
+        /// Under a mask, `[tokens]`: the sum is a ragged row, and this gives the array's own.
+        places: Address = "const i64*",
+        /// Under a mask, `[count]`: how many real steps of its sequence come before each row, or -1 for padding.
+        times: Address = "const i64*",
     }
 }
 
-/// A batch, and where its rows are in two arrays.
-pub(crate) struct Tables {
-    pub batch: Batch,
-    pub from: Rows,
-    pub to: Rows,
-    _memory: Tensor,
+impl Batch {
+    /// The rows of its packed form, which has `tokens` of them.
+    pub fn packed(self, tokens: usize) -> Rows {
+        Rows {
+            form: Form::Packed as i64,
+            count: tokens as i64,
+            steps: self.steps,
+            by_sequence: self.ranks,
+            by_time: self.step_starts,
+            ..Rows::default()
+        }
+    }
 }
 
-impl Tables {
-    /// Uploads them in one copy. The layouts have the same lengths, and the order is that of `to`.
-    pub fn new(gpu: &Gpu, from: &Layout, to: &Layout) -> Result<Self> {
-        if from.mask().or(to.mask()).is_some() {
-            refuse!(Unsupported, "a layout with a mask is not served on CUDA.");
-        }
-        let count = to.batch();
-        let steps = |layout: &Layout| if layout.form() == Form::Packed { layout.steps() } else { 0 };
-        let sizes = [count, count, count, steps(from), count, steps(to)];
-        let mut values: Array1<i64> = memory::filled(sizes.iter().sum::<usize>(), 0)?;
-        let mut rest = values.as_slice_mut().expect("row-major");
-        let [lengths, order, from_sequence, from_time, to_sequence, to_time] =
-            sizes.map(|size| rest.split_off_mut(..size).expect("counted above"));
-        fill(lengths, to.lengths().iter().copied());
-        fill(order, to.schedule().order().iter().copied());
-        let (from_stride, to_stride) = (describe(from, from_sequence, from_time)?, describe(to, to_sequence, to_time)?);
+impl Rows {
+    pub fn is_padded(self) -> bool {
+        [Form::TimeFirst as i64, Form::BatchFirst as i64].contains(&self.form)
+    }
+}
 
-        let memory = gpu.upload_owned(values)?;
-        let mut next = memory.address();
-        let [lengths, order, from_sequence, from_time, to_sequence, to_time] = sizes.map(|size| {
-            let start = next;
-            next += (size * size_of::<i64>()) as u64;
-            if size == 0 { 0 } else { start }
-        });
-        Ok(Self {
-            batch: Batch { count: count as i64, lengths, order },
-            from: Rows { by_sequence: from_sequence, by_time: from_time, stride: from_stride as i64 },
-            to: Rows { by_sequence: to_sequence, by_time: to_time, stride: to_stride as i64 },
-            _memory: memory,
+/// A batch, and where its rows are in `N` arrays.
+pub(crate) struct Tables<const N: usize> {
+    pub batch: Batch,
+    pub rows: [Rows; N],
+    pub memory: Tensor,
+}
+
+/// Tables one after another, on the host.
+struct Draft(Vec<i64>);
+
+impl Draft {
+    /// Appends a table, and returns its place in bytes. That is never 0, which stands for an absent one.
+    fn push(&mut self, values: impl ExactSizeIterator<Item = i64>) -> Result<Address> {
+        let place = size_of_val(&self.0[..]) as Address;
+        self.0.try_reserve(values.len()).map_err(|_| memory::out_of_memory(values.len().saturating_mul(8)))?;
+        self.0.extend(values);
+        Ok(place)
+    }
+
+    fn counts(&mut self, values: impl ExactSizeIterator<Item = usize>) -> Result<Address> {
+        self.push(values.map(|value| value as i64))
+    }
+
+    fn batch(&mut self, layout: &Layout) -> Result<Batch> {
+        let schedule = layout.schedule();
+        Ok(Batch {
+            count: schedule.batch() as i64,
+            steps: schedule.steps() as i64,
+            lengths: self.counts(schedule.lengths().iter().copied())?,
+            order: self.counts(schedule.order().iter().copied())?,
+            ranks: self.counts(layout.unsorted_indices()?.into_iter())?,
+            step_starts: self.counts((0..schedule.steps()).map(|step| schedule.step_rows(step).start))?,
         })
     }
-}
 
-fn fill(table: &mut [i64], values: impl Iterator<Item = usize>) {
-    table.iter_mut().zip(values).for_each(|(entry, value)| *entry = value as i64);
-}
-
-/// Fills the tables of [`Rows`], and returns its stride.
-fn describe(layout: &Layout, by_sequence: &mut [i64], by_time: &mut [i64]) -> Result<usize> {
-    let schedule = layout.schedule();
-    match layout.form() {
-        Form::TimeFirst => fill(by_sequence, 0..),
-        Form::BatchFirst => fill(by_sequence, (0..).map(|sequence| sequence * layout.steps())),
-        Form::Ragged => fill(by_sequence, schedule.starts().iter().copied()),
-        Form::Packed => {
-            schedule.order().iter().zip(0..).for_each(|(&sequence, rank)| by_sequence[sequence] = rank);
-            fill(by_time, (0..).map(|step| schedule.step_rows(step).start));
+    /// `batch` has the lengths of `layout`.
+    fn rows(&mut self, layout: &Layout, batch: Batch) -> Result<Rows> {
+        let (schedule, sequences) = (layout.schedule(), 0..layout.batch());
+        let count = layout.leading_axes().product::<usize>();
+        let mut rows = Rows { form: layout.form() as i64, count: count as i64, stride: 1, ..Rows::default() };
+        rows.steps = layout.steps() as i64;
+        match layout.form() {
+            form if form == Form::Ragged || layout.mask().is_some() => {
+                rows.by_sequence = self.counts(schedule.starts().iter().copied())?;
+            }
+            Form::TimeFirst => (rows.by_sequence, rows.stride) = (self.counts(sequences)?, batch.count),
+            Form::BatchFirst => rows.by_sequence = self.counts(sequences.map(|sequence| sequence * layout.steps()))?,
+            Form::Packed => {
+                rows.by_sequence = self.counts(layout.unsorted_indices()?.into_iter())?;
+                rows.by_time = batch.step_starts;
+            }
+            form => refuse!(Unsupported, "the form {form:?} is not served on CUDA."),
         }
-        form => refuse!(Unsupported, "the form {form:?} is not served on CUDA."),
+        if layout.mask().is_none() {
+            return Ok(rows);
+        }
+
+        let mut places = memory::collect(std::iter::repeat_n(0, layout.tokens()))?;
+        let mut times = memory::collect(std::iter::repeat_n(-1, count))?;
+        for (rank, time) in tokens_of(layout) {
+            let [place, sequence] = schedule.position(Place::Padded, rank, time);
+            let is_time_first = layout.form() == Form::TimeFirst;
+            let row = if is_time_first { place * layout.batch() + sequence } else { sequence * layout.steps() + place };
+            places[schedule.starts()[sequence] + time] = row;
+            times[row] = time as i64;
+        }
+        Ok(Rows { places: self.counts(places.into_iter())?, times: self.push(times.into_iter())?, ..rows })
     }
-    Ok(if layout.form() == Form::TimeFirst { layout.batch() } else { 1 })
+}
+
+/// The rank and the time of each token.
+fn tokens_of(layout: &Layout) -> impl Iterator<Item = (usize, usize)> {
+    (0..layout.batch()).flat_map(|rank| (0..layout.schedule().length(rank)).map(move |time| (rank, time)))
+}
+
+impl<const N: usize> Tables<N> {
+    /// Uploads them in one copy. The layouts have the same lengths, and the order is that of the first.
+    ///
+    /// An array of each layout exists, so its rows can be counted.
+    pub fn new(gpu: &Gpu, layouts: [&Layout; N]) -> Result<Self> {
+        let mut draft = Draft(vec![0]);
+        let mut batch = draft.batch(layouts[0])?;
+        let mut rows = [Rows::default(); N];
+        for (rows, layout) in rows.iter_mut().zip(layouts) {
+            *rows = draft.rows(layout, batch)?;
+        }
+
+        let memory = gpu.upload_owned(Array1::from_vec(draft.0))?;
+        let of_batch = [&mut batch.lengths, &mut batch.order, &mut batch.ranks, &mut batch.step_starts];
+        let of_rows = rows.iter_mut().flat_map(|rows| [&mut rows.by_sequence, &mut rows.by_time, &mut rows.places, &mut rows.times]);
+        for place in of_batch.into_iter().chain(of_rows).filter(|place| **place != 0) {
+            *place += memory.address();
+        }
+        Ok(Self { batch, rows, memory })
+    }
 }

@@ -1,10 +1,13 @@
 //! Android's bidirectional sequence RNN, as a front on the time loop.
 
-use unpad::{Activation, Cell, Layout, Result};
-use unpad_model::refuse;
+use std::sync::Arc;
 
-use crate::sweep::cell::Formulas;
-use crate::sweep::{Direction, Run, Sweep, address, element};
+use unpad::{Activation, Layout, Result};
+use unpad_model::shapes;
+
+use crate::plan::{Plan, Plans, Purpose};
+use crate::sweep::{Run, Sweep};
+use crate::tensor::address;
 use crate::{DType, Gpu, Tensor};
 
 /// One direction of a [`SequenceRnn`]: `h = activation(x·Wᵀ + aux·Wauxᵀ + h·Rᵀ + bias)`.
@@ -24,8 +27,8 @@ pub struct SequenceRnnWeights {
 #[derive(Debug)]
 pub struct SequenceRnn {
     sides: [SequenceRnnWeights; 2],
-    cell: Formulas,
-    parallel_linking: bool,
+    plans: [Arc<Plan>; 2],
+    shapes: shapes::SequenceRnn,
 }
 
 /// What a [`SequenceRnn`] returns. Outputs have the input's form and type, with zeros for padding.
@@ -42,7 +45,16 @@ pub struct SequenceRnnOutput {
     pub bw_state: Tensor,
 }
 
-const SIDES: [&str; 2] = ["fw", "bw"];
+impl SequenceRnnWeights {
+    fn required(&self) -> [&Tensor; 3] {
+        [&self.weights, &self.recurrent_weights, &self.bias]
+    }
+
+    /// In the order of its program's parameters.
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.required().into_iter().chain(&self.aux_weights)
+    }
+}
 
 impl SequenceRnn {
     /// With aux weights, both directions read both inputs. With `parallel_linking` there are none, and the backward
@@ -55,26 +67,14 @@ impl SequenceRnn {
         parallel_linking: bool,
     ) -> Result<Self> {
         let (dtype, sides) = (fw.weights.dtype(), [fw, bw]);
-        element(dtype)?;
-        match sides.each_ref().map(|side| side.aux_weights.is_some()) {
-            [true, true] if parallel_linking => {
-                refuse!(Argument, "parallel_linking takes no aux weights, but they are given.")
-            }
-            [fw, bw] if fw != bw => refuse!(Argument, "only one direction has aux weights. Pass both or neither."),
-            _ => {}
-        }
-        for (name, side) in SIDES.into_iter().zip(&sides) {
-            let &[units @ (1..), inputs] = side.weights.shape() else {
-                refuse!(Weights, "{name}_weights has shape {:?}, but must be [units, inputs].", side.weights.shape());
-            };
-            gpu.expect(&format!("{name}_weights"), &side.weights, dtype, &[units, inputs])?;
-            gpu.expect(&format!("{name}_recurrent_weights"), &side.recurrent_weights, dtype, &[units, units])?;
-            gpu.expect(&format!("{name}_bias"), &side.bias, dtype, &[units])?;
-            if let Some(aux) = &side.aux_weights {
-                gpu.expect(&format!("{name}_aux_weights"), aux, dtype, &[units, *aux.shape().last().unwrap_or(&0)])?;
-            }
-        }
-        Ok(Self { sides, cell: Formulas::new(Cell::simple(activation))?, parallel_linking })
+        let of_sides = sides.each_ref().map(|side| (side.required().map(Tensor::shape), side.aux_weights.as_ref().map(Tensor::shape)));
+        let shapes = shapes::SequenceRnn::new(&of_sides, activation, parallel_linking)?;
+        let plan = |side: usize| {
+            let name = format!("a {} weight", shapes::SequenceRnn::SIDES[side]);
+            sides[side].tensors().try_for_each(|tensor| gpu.expect_type(&name, tensor, dtype))?;
+            Plans::of(&shapes.directions[side].program()?)?.get(Purpose::Run, dtype)
+        };
+        Ok(Self { plans: [plan(0)?, plan(1)?], sides, shapes })
     }
 
     /// Runs the batch `input`, whose rows are `layout`'s, as are those of `aux_input`.
@@ -89,66 +89,35 @@ impl SequenceRnn {
         states: [Option<&Tensor>; 2],
         merge_outputs: bool,
     ) -> Result<SequenceRnnOutput> {
-        let (first, batch) = (&self.sides[0], layout.batch());
-        let (dtype, units) = (first.weights.dtype(), self.sides.each_ref().map(|side| side.weights.shape()[0]));
-        gpu.expect_here("the layer", &first.weights)?;
-        match (aux_input.is_some(), first.aux_weights.is_some() || self.parallel_linking) {
-            (true, false) => refuse!(
-                Argument => AuxWeights, "aux_input is given, but no aux weights."
-            ),
-            (false, true) => refuse!(Argument, "aux_input is missing, but aux weights or parallel_linking need it."),
-            _ => {}
-        }
-        // For each side, its products: whether of the aux input, and with which weights.
-        let terms = [0, 1].map(|side| {
-            let SequenceRnnWeights { weights, aux_weights, .. } = &self.sides[side];
-            let main = (self.parallel_linking && side == 1, weights);
-            Vec::from_iter([main].into_iter().chain(aux_weights.as_ref().map(|weights| (true, weights))))
-        });
-        for side in [0, 1] {
-            for &(aux, weights) in &terms[side] {
-                let (name, source) = aux_input.filter(|_| aux).map_or(("the input", input), |aux| ("aux_input", aux));
-                Run::check(gpu, name, source, dtype, layout, weights.shape()[1])?;
-            }
-            if let Some(state) = states[side] {
-                gpu.expect(&format!("{}_hidden_state", SIDES[side]), state, DType::F32, &[batch, units[side]])?;
-            }
-        }
+        let (dtype, batch) = (self.plans[0].dtype, layout.batch());
+        gpu.expect_here("the layer", &self.sides[0].weights)?;
+        let aux_input = self.shapes.aux_input(aux_input)?;
+        self.shapes.check_states(states.map(|state| state.map(Tensor::shape)), batch)?;
+        states.into_iter().flatten().try_for_each(|state| gpu.expect_type("a hidden state", state, DType::F32))?;
 
-        let run = Run::new(gpu, dtype, layout)?;
-        let (input_copy, aux_copy) = (run.unpad(input)?, aux_input.map_or(Ok(None), |aux| run.unpad(aux))?);
-        let (input, aux_input) = (input_copy.as_ref().unwrap_or(input), aux_copy.as_ref().or(aux_input));
-        let widths = if merge_outputs { [units[0] + units[1]; 2] } else { units };
-        let result = SequenceRnnOutput {
-            fw_output: run.output(widths[0], true)?,
-            bw_output: (!merge_outputs).then(|| run.output(widths[1], true)).transpose()?,
-            fw_state: gpu.allocate(&[batch, units[0]], DType::F32)?,
-            bw_state: gpu.allocate(&[batch, units[1]], DType::F32)?,
-        };
-        let beside = result.fw_output.address() + (units[0] * dtype.size()) as u64;
-        let outputs = [result.fw_output.address(), result.bw_output.as_ref().map_or(beside, Tensor::address)];
-        let mut directions = [0, 1].map(|side| Direction {
-            cell: &self.cell,
-            hidden: units[side],
-            width: units[side],
-            inputs: terms[side]
-                .iter()
-                .map(|&(aux, weights)| (aux_input.filter(|_| aux).unwrap_or(input), weights))
-                .collect(),
-            weight_hr: None,
-            sweep: Sweep {
-                reverse: side as i64,
-                weight_hh: self.sides[side].recurrent_weights.address(),
-                bias_ih: self.sides[side].bias.address(),
-                initial_h: address(states[side]),
-                final_h: [&result.fw_state, &result.bw_state][side].address(),
-                output: outputs[side],
-                output_width: widths[side] as i64,
-                ..Sweep::default()
-            },
+        let run = Run::new(gpu, layout, None)?;
+        let input = run.pack("input", input, dtype, self.shapes.directions[0].inputs)?;
+        let aux_input = aux_input.map(|(aux, width)| run.pack("aux_input", aux, dtype, width)).transpose()?;
+        let [fw_units, bw_units] = [0, 1].map(|side| self.shapes.directions[side].hidden);
+        let fw_output = run.output(if merge_outputs { fw_units + bw_units } else { fw_units }, dtype)?;
+        let bw_output = (!merge_outputs).then(|| run.output(bw_units, dtype)).transpose()?;
+        let fw_state = gpu.allocate(&[batch, fw_units], DType::F32)?;
+        let bw_state = gpu.allocate(&[batch, bw_units], DType::F32)?;
+        let mut sweeps = [0, 1].map(|side| {
+            let mut sweep = Sweep::new(&self.plans[side], side == 1, false);
+            let inputs = std::iter::once(&input).chain(&aux_input).map(|packed| packed.tensor());
+            let (skipped, count) = if self.shapes.parallel_linking { (side, 1) } else { (0, 2) };
+            sweep.parameters(self.sides[side].tensors()).inputs(inputs.skip(skipped).take(count));
+            match &bw_output {
+                Some(bw_output) => sweep.output(0, [&fw_output, bw_output][side], 0),
+                None => sweep.output(0, &fw_output, side * fw_units),
+            };
+            sweep.state(0, address(states[side]), [&fw_state, &bw_state][side].address());
+            sweep
         });
         // SAFETY: the weights were checked when `self` was made, the inputs and the states above.
-        unsafe { run.layer(&mut directions, true) }?;
-        Ok(result)
+        unsafe { run.sweep(&mut sweeps, None) }?;
+        let bw_output = bw_output.map(|packed| run.unpack(packed)).transpose()?;
+        Ok(SequenceRnnOutput { fw_output: run.unpack(fw_output)?, bw_output, fw_state, bw_state })
     }
 }

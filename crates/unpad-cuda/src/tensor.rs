@@ -83,13 +83,21 @@ dtypes! {
     Complex128 "complex128" 16,
 }
 
-impl DType {
-    /// The kernels' name for a float type.
-    pub(crate) fn float(self) -> Option<&'static str> {
-        [(Self::F16, "f16"), (Self::BF16, "bf16"), (Self::F32, "f32"), (Self::F64, "f64")]
-            .into_iter()
-            .find_map(|(dtype, name)| (dtype == self).then_some(name))
+/// The float types, each with the kernels' name for it.
+pub(crate) const FLOATS: [(DType, &str); 4] =
+    [(DType::F16, "f16"), (DType::BF16, "bf16"), (DType::F32, "f32"), (DType::F64, "f64")];
+
+/// Checks that cells compute in `dtype`, and returns the kernels' name for it.
+pub(crate) fn element(dtype: DType) -> Result<&'static str> {
+    match FLOATS.iter().find(|&&(float, _)| float == dtype && float != DType::F64) {
+        Some((_, name)) => Ok(name),
+        None => refuse!(Unsupported, "{dtype} cells are not served on CUDA: use float32, float16 or bfloat16."),
     }
+}
+
+/// The address of an array that may be absent.
+pub(crate) fn address(tensor: Option<&Tensor>) -> Address {
+    tensor.map_or(0, Tensor::address)
 }
 
 /// The bytes of an array of `shape`, with elements of `size` bytes.
@@ -102,10 +110,10 @@ pub(crate) fn byte_count(shape: &[usize], size: usize) -> Result<usize> {
     }
 }
 
-/// The widest word that divides all of these addresses and sizes: its bytes, and the kernels' name for it.
-pub(crate) fn widest_word(multiples: [u64; 3]) -> (usize, &'static str) {
+/// The widest word that divides all of these addresses and sizes: its bytes, and its index in [`WORDS`].
+pub(crate) fn widest_word(multiples: [u64; 3]) -> (usize, usize) {
     let log = multiples.into_iter().fold(16, |all, multiple| all | multiple).trailing_zeros() as usize;
-    (1 << log, WORDS[log])
+    (1 << log, log)
 }
 
 pub(crate) const WORDS: [&str; 5] = ["u8", "u16", "u32", "u64", "Four<u32>"];
@@ -164,6 +172,11 @@ impl Tensor {
     /// What [`from_raw`](Self::from_raw) was given to keep.
     pub fn owner(&self) -> &(dyn Any + Send + Sync) {
         &*self.owner
+    }
+
+    /// The size of its last axis.
+    pub(crate) fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
     }
 
     pub(crate) fn len(&self) -> usize {

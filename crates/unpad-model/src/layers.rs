@@ -5,6 +5,7 @@ use ndarray::{Array3, ArrayViewD, ArrayViewMutD, CowArray, IxDyn};
 use crate::error::refuse;
 use crate::memory::{mapped, row_major};
 use crate::program::{Description, Port, description};
+use crate::shapes::{check_parameters, check_stack};
 use crate::weights::key;
 use crate::{Plain, Program, Real, Result, Weights, weights};
 
@@ -71,22 +72,7 @@ impl<'a, T: Plain> Layers<'a, T> {
 
     /// `key` gives the user's name for a field, from its layer and whether its direction is the second.
     pub fn named(weights: Vec<Weights<'a, T>>, key: &dyn Fn(&str, usize, bool) -> String) -> Result<Self> {
-        let Some(first) = weights.first() else { refuse!(Weights, "a stack needs at least one layer.") };
-        let directions = 1 + usize::from(!first.reverse && weights.get(1).is_some_and(|second| second.reverse));
-        if !weights.len().is_multiple_of(directions) {
-            refuse!(Weights, "layer {} has no reverse direction, but layer 0 has.", weights.len() / 2);
-        }
-        for (index, direction) in weights.iter().enumerate() {
-            let (layer, side) = (index / directions, index % directions);
-            if direction.reverse != weights[side].reverse {
-                refuse!(Weights, "layer {layer} does not have the directions of layer 0.");
-            }
-            if direction.cell.gates() != first.cell.gates() {
-                refuse!(Weights, "layer {layer} has a cell of another kind than the first: {:?}.", direction.cell);
-            }
-            let inputs = if layer == 0 { first.inputs() } else { directions * first.width() };
-            direction.check(inputs, first.hidden(), first.width(), &|field| key(field, layer, side == 1))?;
-        }
+        let directions = check_stack(&Vec::from_iter(weights.iter().map(Weights::shapes)), key)?;
         let weights = weights.into_iter().map(Weights::into_row_major).collect::<Result<_>>()?;
         Ok(Self { weights, own: None, directions, initial_state: InitialState::Zero })
     }
@@ -237,12 +223,6 @@ pub fn checked_parameters<'a, T: Plain>(
     program: &Program,
     arrays: Vec<CowArray<'a, T, IxDyn>>,
 ) -> Result<Vec<CowArray<'a, T, IxDyn>>> {
-    let declared = &description(program).parameters;
-    if arrays.len() != declared.len() {
-        refuse!(Weights, "there are {} arrays, but the program has {} parameters.", arrays.len(), declared.len());
-    }
-    for (array, parameter) in arrays.iter().zip(declared) {
-        weights::check_shape(Some(array.shape()), &parameter.shape, || parameter.name.clone())?;
-    }
+    check_parameters(program, arrays.iter().map(|array| array.shape()))?;
     arrays.into_iter().map(row_major).collect()
 }

@@ -17,6 +17,7 @@ pub mod operators;
 pub mod precision;
 pub mod program;
 mod real;
+pub mod shapes;
 pub mod weights;
 
 pub use activation::Activation;

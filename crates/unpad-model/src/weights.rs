@@ -5,7 +5,7 @@ use ndarray::{Array1, ArrayViewD, ArrayViewMutD, CowArray, Dimension, Ix1, Ix2, 
 use crate::error::refuse;
 use crate::memory::{mapped, row_major};
 use crate::program::Signature;
-use crate::{Activation, Cell, Plain, Real, Result};
+use crate::{Activation, Cell, Plain, Real, Result, shapes};
 
 /// One direction of one layer, borrowed or owned, with PyTorch's shapes and gate order.
 ///
@@ -183,39 +183,20 @@ impl<'a, T: Plain> Weights<'a, T> {
         self.weight_hh.ncols()
     }
 
-    /// What decides its program, if its input is `inputs` wide and its `h` is `width`.
-    fn signature_for(&self, inputs: usize, hidden: usize, width: usize) -> Signature {
-        Signature {
-            projection: self.weight_hr.as_ref().map(|_| width),
-            biases: [self.bias_ih.is_some(), self.bias_hh.is_some()],
-            peepholes: self.peepholes.is_some(),
-            ..Signature::new(self.cell, inputs, hidden)
+    pub(crate) fn shapes(&self) -> shapes::Direction<'_> {
+        fn shape<'w, T, D: Dimension>(array: &'w Option<CowArray<T, D>>) -> Option<&'w [usize]> {
+            array.as_ref().map(|array| array.shape())
+        }
+        shapes::Direction {
+            cell: self.cell,
+            reverse: self.reverse,
+            matrices: [self.weight_ih.shape(), self.weight_hh.shape()],
+            options: [shape(&self.bias_ih), shape(&self.bias_hh), shape(&self.weight_hr), shape(&self.peepholes)],
         }
     }
 
     pub(crate) fn signature(&self) -> Signature {
-        self.signature_for(self.inputs(), self.hidden(), self.width())
-    }
-
-    /// Checks every array against these sizes. `key` turns a field's name into the user's name for it.
-    pub(crate) fn check(&self, inputs: usize, hidden: usize, width: usize, key: &dyn Fn(&str) -> String) -> Result<()> {
-        if hidden == 0 || width == 0 {
-            let (key, shape, gates) = (key("weight_hh"), self.weight_hh.shape(), self.cell.gates());
-            refuse!(Weights, "{key} has shape {shape:?}, but needs at least one column and {gates} rows.");
-        }
-        let signature = self.signature_for(inputs, hidden, width);
-        signature.check(key)?;
-        let mut shapes = Vec::from_iter(arrays(self).zip(signature.parameters()));
-        // The sizes are read off `weight_hh`, so its own shape is the first to doubt.
-        shapes.swap(0, 1);
-        for ((field, array), (_, rows, columns)) in shapes {
-            let expected = [rows, columns.unwrap_or(0)];
-            check_shape(Some(array.shape()), &expected[..array.ndim()], || key(field))?;
-        }
-        if signature.width() != width {
-            refuse!(Weights, "{} is missing, but the state is projected from {hidden} to {width}.", key("weight_hr"));
-        }
-        Ok(())
+        self.shapes().signature()
     }
 
     /// As [`arrays`], to change. One that is borrowed is copied first.

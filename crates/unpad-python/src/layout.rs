@@ -56,6 +56,12 @@ impl Layout {
         unpad::Layout::packed(rows, batch_sizes.as_slice()?, sorted, unsorted).map(Self).raise()
     }
 
+    /// Whether a sequence has length 0.
+    #[getter]
+    fn has_empty(&self) -> bool {
+        self.0.lengths().contains(&0)
+    }
+
     #[getter]
     fn batch(&self) -> usize {
         self.0.batch()

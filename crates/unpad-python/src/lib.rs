@@ -53,7 +53,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(bf16_level, module)?)?;
     module.add_function(wrap_pyfunction!(memory::recycled, module)?)?;
     module.add_function(wrap_pyfunction!(openmp::borrow_openmp, module)?)?;
-    module.add_class::<cuda::Gpu>()?;
+    cuda::register(module)?;
     module.add_class::<layout::Layout>()?;
     keras::register(module)?;
     operators::register(module)?;

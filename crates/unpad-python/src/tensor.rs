@@ -130,32 +130,41 @@ impl<'py> FromPyObject<'_, 'py> for Tensor<'py> {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (py, pytorch) = (object.py(), pytorch(object.py())?);
-        if let Some(tensor) = Self::in_place(pytorch, object.to_owned())? {
+        if let Some(tensor) = Self::in_place(object.to_owned())? {
             return Ok(tensor);
         }
-        let copy = pytorch.plain_copy.bind(py).call1((object,))?;
-        Self::in_place(pytorch, copy)?.ok_or_else(|| PyBufferError::new_err("a tensor's memory cannot be read"))
+        Self::in_place(plain_copy(&object)?)?.ok_or_else(|| PyBufferError::new_err("a tensor's memory cannot be read"))
     }
+}
+
+/// A plain, aligned copy of `object`, on its own device.
+pub fn plain_copy<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    pytorch(object.py())?.plain_copy.bind(object.py()).call1((object,))
+}
+
+/// Where the elements of `object` are, on any device. `None` if its memory does not hold its values.
+pub fn describe(object: &Bound<PyAny>) -> PyResult<Option<Description>> {
+    let (py, pytorch) = (object.py(), pytorch(object.py())?);
+    let is_plain = pytorch.plain_types.iter().any(|class| class.as_ptr() == object.get_type_ptr().cast());
+    if !is_plain || object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        return Ok(None);
+    }
+    let mut description = MaybeUninit::uninit();
+    // SAFETY: the object is a tensor, and this thread holds the GIL.
+    if unsafe { (pytorch.describe)(object.as_ptr(), description.as_mut_ptr()) } != 0 {
+        drop(PyErr::take(py));
+        return Err(PyBufferError::new_err("a tensor is not a strided array in memory"));
+    }
+    // SAFETY: a call that succeeds fills it.
+    Ok(Some(unsafe { description.assume_init() }))
 }
 
 impl<'py> Tensor<'py> {
     /// `None` if only a copy of `object` could be read.
-    fn in_place(pytorch: &PyTorch, object: Bound<'py, PyAny>) -> PyResult<Option<Self>> {
-        let py = object.py();
-        let is_plain = pytorch.plain_types.iter().any(|class| class.as_ptr() == object.get_type_ptr().cast());
-        if !is_plain || object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+    fn in_place(object: Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        let Some(Description { data, device, rank, data_type, shape, strides, byte_offset }) = describe(&object)? else {
             return Ok(None);
-        }
-        let mut description = MaybeUninit::uninit();
-        // SAFETY: the object is a tensor, and this thread holds the GIL.
-        if unsafe { (pytorch.describe)(object.as_ptr(), description.as_mut_ptr()) } != 0 {
-            drop(PyErr::take(py));
-            return Err(PyBufferError::new_err("a tensor is not a strided array in memory"));
-        }
-        // SAFETY: a call that succeeds fills it.
-        let Description { data, device, rank, data_type, shape, strides, byte_offset } =
-            unsafe { description.assume_init() };
+        };
         let floats = [Float::F32, Float::F64, Float::Bf16, Float::F16];
         let Some(float) = floats.into_iter().find(|float| float.data_type() == data_type) else {
             return Err(PyBufferError::new_err("a tensor is not of float32, float64, float16 or bfloat16"));

@@ -18,17 +18,18 @@ use crate::tensor::{Compute, Float, NewTensor, Tensor};
 
 /// PyTorch's `mode`, the layers and the directions.
 #[derive(FromPyObject)]
-struct Structure(PyBackedStr, usize, usize);
+pub struct Structure(PyBackedStr, usize, usize);
+
+/// The cell, whether it runs in reverse, `weight_ih` and `weight_hh`, and `bias_ih`, `bias_hh` and `weight_hr`.
+pub type Direction<W> = (Cell, bool, [W; 2], [Option<W>; 3]);
 
 /// The structure, the layout and the resets. Without a layout the call is a cell's: its tensors lack their first axis.
 #[derive(FromPyObject)]
 pub struct Run<'py>(Structure, Option<Bound<'py, Layout>>, Option<PyReadonlyArrayDyn<'py, bool>>);
 
 impl Structure {
-    fn stack<'a, T: Compute>(&self, tensors: &'a [Tensor]) -> PyResult<Stack<'a, T>> {
-        fn values<'a, T: Compute, D: Dimension>(tensor: &'a Tensor) -> PyResult<CowArray<'a, T, D>> {
-            ranked("a weight", tensor.values()?)
-        }
+    /// PyTorch's flat list of weights, or of something for each, by direction.
+    pub fn directions<W>(&self, weights: Vec<W>) -> PyResult<impl Iterator<Item = Direction<W>> + use<W>> {
         let &Self(ref mode, layers, directions) = self;
         let cell = match &**mode {
             "LSTM" => Cell::lstm(),
@@ -38,19 +39,28 @@ impl Structure {
             _ => return Err(PyValueError::new_err(format!("the mode {:?} is not one of PyTorch's.", &**mode))),
         };
         let count = layers.saturating_mul(directions);
-        let fits = |each: &usize| count.checked_mul(*each) == Some(tensors.len());
+        let fits = |each: &usize| count.checked_mul(*each) == Some(weights.len());
         let Some(each) = (2..=5).find(fits) else {
-            return Err(PyValueError::new_err(format!("{} weights cannot be those of {count} cells.", tensors.len())));
+            return Err(PyValueError::new_err(format!("{} weights cannot be those of {count} cells.", weights.len())));
         };
-        let all = tensors.chunks(each).enumerate().map(|(index, own)| {
-            let mut weights = Weights::new(cell, values(&own[0])?, values(&own[1])?);
-            weights.reverse = index % directions == 1;
-            if each >= 4 {
-                (weights.bias_ih, weights.bias_hh) = (Some(values(&own[2])?), Some(values(&own[3])?));
-            }
-            if each % 2 == 1 {
-                weights.weight_hr = Some(values(&own[each - 1])?);
-            }
+        let mut weights = weights.into_iter();
+        Ok((0..count).map(move |index| {
+            let matrices = [(); 2].map(|()| weights.next().expect("counted above"));
+            let options = [each >= 4, each >= 4, each % 2 == 1].map(|has| if has { weights.next() } else { None });
+            (cell, index % directions == 1, matrices, options)
+        }))
+    }
+
+    fn stack<'a, T: Compute>(&self, tensors: &'a [Tensor]) -> PyResult<Stack<'a, T>> {
+        fn values<'a, T: Compute, D: Dimension>(tensor: &'a Tensor) -> PyResult<CowArray<'a, T, D>> {
+            ranked("a weight", tensor.values()?)
+        }
+        let all = self.directions(Vec::from_iter(tensors))?.map(|(cell, reverse, [ih, hh], [bias_ih, bias_hh, hr])| {
+            let mut weights = Weights::new(cell, values(ih)?, values(hh)?);
+            weights.reverse = reverse;
+            weights.bias_ih = bias_ih.map(values).transpose()?;
+            weights.bias_hh = bias_hh.map(values).transpose()?;
+            weights.weight_hr = hr.map(values).transpose()?;
             Ok(weights)
         });
         Stack::new(all.collect::<PyResult<_>>()?).raise()

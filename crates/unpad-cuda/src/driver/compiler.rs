@@ -8,7 +8,7 @@ use unpad::Result;
 use unpad_model::refuse;
 
 use super::libraries::Nvrtc;
-use crate::kernel::Kernel;
+use crate::kernel::Module;
 
 fn check(status: nvrtcResult) -> Result<()> {
     if status != nvrtcResult::NVRTC_SUCCESS {
@@ -43,7 +43,7 @@ impl Drop for Program<'_> {
     }
 }
 
-/// A compiled kernel.
+/// A compiled module.
 pub(crate) struct Image {
     pub bytes: Vec<u8>,
     /// Warnings, and whatever `options` asked for.
@@ -56,7 +56,7 @@ impl Nvrtc {
     ///
     /// Machine code loads under any driver of the same major version, where PTX needs one as new as NVRTC.
     /// So PTX is only for a device that is newer than NVRTC.
-    pub fn compile(&self, kernel: &Kernel, capability: i32, options: &[&str]) -> Result<Image> {
+    pub fn compile(&self, module: &Module, capability: i32, options: &[&str]) -> Result<Image> {
         let mut count = 0;
         // SAFETY: it writes one integer.
         check(unsafe { (self.nvrtcGetNumSupportedArchs)(&mut count) })?;
@@ -69,7 +69,7 @@ impl Nvrtc {
         let architecture = format!("-arch={}_{target}", if target == capability { "sm" } else { "compute" });
 
         let text = |text: &str| CString::new(text).expect("our own text has no NUL");
-        let (source, name) = (text(&kernel.source()), text(&format!("{}.cu", kernel.name)));
+        let (source, name) = (text(&module.source), c"unpad.cu");
         let options = Vec::from_iter([&architecture, "-std=c++17"].iter().chain(options).map(|option| text(option)));
         let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
         let mut handle = null_mut();
@@ -81,7 +81,7 @@ impl Nvrtc {
         let log = program.fetch(self.nvrtcGetProgramLogSize, self.nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
         if status != nvrtcResult::NVRTC_SUCCESS {
-            refuse!(Device, "NVRTC cannot compile the kernel {} ({status:?}):\n{log}", kernel.name);
+            refuse!(Device, "NVRTC cannot compile the kernels {:?} ({status:?}):\n{log}", module.entries);
         }
         let bytes = if target == capability {
             program.fetch(self.nvrtcGetCUBINSize, self.nvrtcGetCUBIN)?

@@ -1,13 +1,18 @@
-//! NVRTC and cuBLAS, opened by their versioned names.
+//! The driver, NVRTC and cuBLAS, opened by their versioned names.
 //!
-//! cudarc would try `libcublas.so` first. That finds a system toolkit's copy ahead of the one that PyTorch has
-//! loaded, and pairs it with PyTorch's `libcublasLt` of another release.
+//! cudarc would try the unversioned ones first. `libcuda.so` may be the toolkit's stub, which runs nothing.
+//! `libcublas.so` finds a system toolkit's copy ahead of the one that PyTorch has loaded, and pairs it with PyTorch's
+//! `libcublasLt` of another release.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cublasStatus_t,
     cudaDataType, cudaStream_t,
+};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUfunction_attribute, CUmemPool_attribute,
+    CUmemPoolProps, CUmemoryPool, CUmodule, CUresult, CUstream, CUstreamCaptureStatus,
 };
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use libloading::Library;
@@ -54,8 +59,7 @@ macro_rules! functions {
         $(const _: unsafe fn($($argument),*) -> $status = cudarc::$module::sys::$name;)*
 
         impl $table {
-            pub fn open(driver_major: u32) -> Result<Self> {
-                let library = open(stringify!($module), driver_major)?;
+            fn from_library(library: Library) -> Result<Self> {
                 Ok(Self {
                     // SAFETY: the type is the function's own, and the table keeps the library loaded.
                     $($name: match unsafe { library.get(stringify!($name)) } {
@@ -68,6 +72,62 @@ macro_rules! functions {
         }
     };
 }
+
+impl Driver {
+    pub fn open() -> Result<Self> {
+        let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+        // SAFETY: NVIDIA's driver may be loaded at any time, from any thread.
+        let Ok(library) = (unsafe { Library::new(name) }) else {
+            refuse!(Device, "cannot load NVIDIA's driver ({name}). The CUDA path needs an NVIDIA GPU and its driver.");
+        };
+        Self::from_library(library)
+    }
+}
+
+impl Nvrtc {
+    pub fn open(driver_major: u32) -> Result<Self> {
+        Self::from_library(open("nvrtc", driver_major)?)
+    }
+}
+
+impl Cublas {
+    pub fn open(driver_major: u32) -> Result<Self> {
+        Self::from_library(open("cublas", driver_major)?)
+    }
+}
+
+functions!(Driver, driver, CUresult {
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+    cuDeviceGetCount(*mut c_int);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDriverGetVersion(*mut c_int);
+    cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+    cuGetErrorString(CUresult, *mut *const c_char);
+    cuInit(c_uint);
+    cuLaunchCooperativeKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void
+    );
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void
+    );
+    cuMemAllocFromPoolAsync(*mut CUdeviceptr, usize, CUmemoryPool, CUstream);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFreeAsync(CUdeviceptr, CUstream);
+    cuMemPoolCreate(*mut CUmemoryPool, *const CUmemPoolProps);
+    cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemsetD2D8Async(CUdeviceptr, usize, u8, usize, usize, CUstream);
+    cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+    cuStreamSynchronize(CUstream);
+});
 
 functions!(Nvrtc, nvrtc, nvrtcResult {
     nvrtcCreateProgram(

@@ -1,15 +1,15 @@
 //! Looks rows up in a table, after rescaling those whose norm is too large.
 
+use std::sync::LazyLock;
+
 use unpad::ndarray::aview1;
 use unpad::{EmbeddingOptions, Result};
 use unpad_model::operators::Lookup;
 use unpad_model::refuse;
 
-use crate::kernel::{Address, Kernel, Shared, shared_struct};
-use crate::tensor::widest_word;
+use crate::kernel::{Address, Module, Shared, Source, WARP, shared_struct};
+use crate::tensor::{FLOATS, WORDS, widest_word};
 use crate::{DType, Gpu, Tensor};
-
-const WARP: usize = 32;
 
 shared_struct! {
     struct Arguments {
@@ -30,21 +30,18 @@ shared_struct! {
     }
 }
 
-const INDICES: &str = include_str!("../../kernels/indices.cuh");
-const LOOKUP: &[&str] = &[Arguments::DECLARATION, INDICES, include_str!("../../kernels/lookup.cu")];
-const RESCALE: &[&str] = &[Arguments::DECLARATION, INDICES, include_str!("../../kernels/rescale.cu")];
-
-pub(crate) fn check_kernel() -> Kernel {
-    Kernel::new::<Arguments>("check_indices", LOOKUP, "u8")
+fn module(element: &str, code: &str, entries: &[&str]) -> Module {
+    let parts = [Arguments::DECLARATION, include_str!("../../kernels/indices.cuh"), code];
+    Source::new(element).with(&parts).finish(entries, size_of::<Arguments>())
 }
 
-pub(crate) fn lookup_kernel(word: &str) -> Kernel {
-    Kernel::new::<Arguments>("look_up", LOOKUP, word)
-}
-
-pub(crate) fn rescale_kernel(element: &str) -> Kernel {
-    Kernel::new::<Arguments>("rescale", RESCALE, element)
-}
+/// For each of [`WORDS`].
+pub(crate) static LOOKUPS: LazyLock<[Module; 5]> = LazyLock::new(|| {
+    WORDS.map(|word| module(word, include_str!("../../kernels/lookup.cu"), &["check_indices", "look_up"]))
+});
+/// For each of [`FLOATS`].
+pub(crate) static RESCALES: LazyLock<[Module; 4]> =
+    LazyLock::new(|| FLOATS.map(|(_, float)| module(float, include_str!("../../kernels/rescale.cu"), &["rescale"])));
 
 impl Gpu {
     /// The rows of `table`, `[rows, width]`, at the 32- or 64-bit indices `input`, of any shape:
@@ -68,7 +65,7 @@ impl Gpu {
         let (&[rows, width], dtype) = (table.shape(), table.dtype()) else {
             refuse!(Shape, "the table has shape {:?}, but must have two axes (rows, width).", table.shape());
         };
-        let Some(element) = dtype.float() else { refuse!(Argument, "the table is {dtype}, but must hold floats.") };
+        let Some(float) = FLOATS.iter().position(|&(float, _)| float == dtype) else { refuse!(Argument, "the table is {dtype}, but must hold floats.") };
         if !matches!(input.dtype(), DType::I32 | DType::I64) {
             refuse!(Argument, "the input is {}, but indices must be int32 or int64.", input.dtype());
         }
@@ -91,11 +88,13 @@ impl Gpu {
         let (bad, row_bytes) = (self.flags(1)?, width * dtype.size());
         let (word_bytes, word) = widest_word([table.address(), output.address(), row_bytes as u64]);
         let words = row_bytes / word_bytes;
+        let lookups = self.functions(&LOOKUPS[word])?;
+        let rescale = || Ok::<_, unpad::Error>(self.functions(&RESCALES[float])?[0]);
 
         // SAFETY: the arguments describe the three tensors, and each kernel skips an index that is not in the table.
         // The table is only written if the caller borrowed it mutably.
         unsafe {
-            self.for_each(&check_kernel(), count, &Arguments { flags: bad.address(), ..arguments })?;
+            self.for_each(lookups[0], count, Arguments { flags: bad.address(), ..arguments }.words())?;
             if self.download::<u32>(&bad)?.sum() != 0 {
                 match input.dtype() {
                     DType::I64 => Lookup::new(self.download::<i64>(input)?.view(), rows, options)?,
@@ -105,14 +104,14 @@ impl Gpu {
             }
             if let Some(claims) = &claims {
                 self.for_each(
-                    &rescale_kernel(element),
+                    rescale()?,
                     count * WARP,
-                    &Arguments { flags: claims.address(), ..arguments },
+                    Arguments { flags: claims.address(), ..arguments }.words(),
                 )?;
             }
-            self.for_each(&lookup_kernel(word), count * words, &Arguments { width: words as i64, ..arguments })?;
+            self.for_each(lookups[1], count * words, Arguments { width: words as i64, ..arguments }.words())?;
             if rescaling.is_some() && !in_place {
-                self.for_each(&rescale_kernel(element), count * WARP, &arguments)?;
+                self.for_each(rescale()?, count * WARP, arguments.words())?;
             }
         }
         Ok(output)
@@ -120,9 +119,6 @@ impl Gpu {
 
     /// At least `count` zeroed bits, at an address that is not 0.
     fn flags(&self, count: usize) -> Result<Tensor> {
-        let flags = self.allocate(&[count.div_ceil(32).max(1)], DType::U32)?;
-        // SAFETY: the range is the tensor.
-        unsafe { self.zero(flags.address(), flags.bytes()) }?;
-        Ok(flags)
+        self.zeros(&[count.div_ceil(32).max(1)], DType::U32)
     }
 }

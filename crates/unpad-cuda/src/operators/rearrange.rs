@@ -1,12 +1,14 @@
 //! Packing and unpacking.
 
-use unpad::{Form, Layout, Padding, Result, rearranged_shape};
-use unpad_model::layout::Placement;
-use unpad_model::refuse;
+use std::sync::LazyLock;
 
-use crate::kernel::{Address, Kernel, Shared, shared_struct};
+use unpad::{Form, Layout, Padding, Result, rearranged_shape};
+use unpad_model::refuse;
+use unpad_model::shapes::check_side;
+
+use crate::kernel::{Address, Module, Shared, Source, shared_struct};
 use crate::rows::{Batch, Rows, Tables};
-use crate::tensor::widest_word;
+use crate::tensor::{WORDS, widest_word};
 use crate::{Gpu, Tensor, Value};
 
 shared_struct! {
@@ -19,10 +21,6 @@ shared_struct! {
         /// The step at which all sequences of a left-padded array end. 0 for other arrays.
         from_end: i64 = "i64",
         to_end: i64 = "i64",
-        /// These three describe the output.
-        form: i64 = "i64",
-        steps: i64 = "i64",
-        rows: i64 = "i64",
         /// In one row.
         words: i64 = "i64",
         /// One element, repeated.
@@ -30,56 +28,60 @@ shared_struct! {
     }
 }
 
-pub(crate) fn kernel(word: &str) -> Kernel {
-    const PARTS: &[&str] = &[
+/// For each of [`WORDS`].
+pub(crate) static MODULES: LazyLock<[Module; 5]> = LazyLock::new(|| {
+    let parts = [
         Batch::DECLARATION,
         Rows::DECLARATION,
         Arguments::DECLARATION,
         include_str!("../../kernels/rows.cuh"),
         include_str!("../../kernels/rearrange.cu"),
     ];
-    Kernel::new::<Arguments>("rearrange", PARTS, word)
-        .define("TIME_FIRST", Form::TimeFirst as i64)
-        .define("BATCH_FIRST", Form::BatchFirst as i64)
-        .define("RAGGED", Form::Ragged as i64)
-}
+    WORDS.map(|word| {
+        Source::new(word)
+            .define("TIME_FIRST", Form::TimeFirst as i64)
+            .define("BATCH_FIRST", Form::BatchFirst as i64)
+            .define("RAGGED", Form::Ragged as i64)
+            .with(&parts)
+            .finish(&["rearrange"], size_of::<Arguments>())
+    })
+});
 
+/// Copies a batch with rows of `row_bytes`, and fills the padding with a repeated pattern.
+///
 /// # Safety
-/// Each tensor has its layout's leading axes, the rows of the two are alike, and the tables are the layouts'.
+/// Each array has the rows that come with it. They are `batch`'s, whose order is that of `to` if it is packed.
 pub(crate) unsafe fn copy_rows(
     gpu: &Gpu,
     batch: Batch,
-    (input, from, from_rows): (&Tensor, &Layout, Rows),
-    (output, to, to_rows): (&Tensor, &Layout, Rows),
+    (from, from_rows): (Address, Rows),
+    (to, to_rows): (Address, Rows),
+    row_bytes: usize,
     padding: Padding<[u8; 16]>,
 ) -> Result<()> {
-    if output.bytes() == 0 {
+    let bytes = to_rows.count as usize * row_bytes;
+    if bytes == 0 {
         return Ok(());
     }
-    let rows: usize = to.leading_axes().product();
-    let row_bytes = output.bytes() / rows;
-    let (word_bytes, word) = widest_word([input.address(), output.address(), row_bytes as u64]);
-    let end = |layout: &Layout| match (padding, layout.form()) {
-        (Padding::Left(_), Form::TimeFirst | Form::BatchFirst) => layout.steps() as i64,
+    let (word_bytes, word) = widest_word([from, to, row_bytes as u64]);
+    let end = |rows: Rows| match padding {
+        Padding::Left(_) if rows.is_padded() => rows.steps,
         _ => 0,
     };
     let (Padding::Left(pattern) | Padding::Right(pattern)) = padding;
     let arguments = Arguments {
-        from: input.address(),
-        to: output.address(),
+        from,
+        to,
         batch,
         from_rows,
         to_rows,
-        from_end: end(from),
-        to_end: end(to),
-        form: to.form() as i64,
-        steps: to.steps() as i64,
-        rows: rows as i64,
+        from_end: end(from_rows),
+        to_end: end(to_rows),
         words: (row_bytes / word_bytes) as i64,
         padding: pattern,
     };
     // SAFETY: the caller vouches for the arrays, and the word divides their addresses and rows.
-    unsafe { gpu.for_each(&kernel(word), output.bytes() / word_bytes, &arguments) }
+    unsafe { gpu.for_each(gpu.functions(&MODULES[word])?[0], bytes / word_bytes, arguments.words()) }
 }
 
 impl Gpu {
@@ -96,7 +98,7 @@ impl Gpu {
         let (Padding::Left(value) | Padding::Right(value)) = &padding;
         // SAFETY: no `Value` has padding bytes.
         let bytes = unsafe { std::slice::from_raw_parts(std::ptr::from_ref(value).cast(), size_of::<T>()) };
-        self.expect("the input", input, T::DTYPE, input.shape())?;
+        self.expect_type("the input", input, T::DTYPE)?;
         let left = matches!(padding, Padding::Left(_));
         self.rearrange_bytes(input, from, to, if left { Padding::Left(bytes) } else { Padding::Right(bytes) })
     }
@@ -110,6 +112,7 @@ impl Gpu {
         padding: Padding<&[u8]>,
     ) -> Result<Tensor> {
         self.expect_here("the input", input)?;
+        check_side(matches!(padding, Padding::Left(_)), from, to)?;
         let (Padding::Left(bytes) | Padding::Right(bytes)) = padding;
         let dtype = input.dtype();
         if bytes.len() != dtype.size() {
@@ -119,9 +122,10 @@ impl Gpu {
         let padding =
             if matches!(padding, Padding::Left(_)) { Padding::Left(pattern) } else { Padding::Right(pattern) };
         let output = self.allocate(&rearranged_shape(input.shape(), from, to)?, dtype)?;
-        let tables = Tables::new(self, from, to)?;
+        let Tables { batch, rows: [to, from], memory: _memory } = Tables::new(self, [to, from])?;
+        let row_bytes = output.bytes().checked_div(to.count as usize).unwrap_or(0);
         // SAFETY: `rearranged_shape` has checked the input against `from`, and the two layouts' lengths.
-        unsafe { copy_rows(self, tables.batch, (input, from, tables.from), (&output, to, tables.to), padding) }?;
+        unsafe { copy_rows(self, batch, (input.address(), from), (output.address(), to), row_bytes, padding) }?;
         Ok(output)
     }
 }

@@ -1,12 +1,14 @@
 //! Reverses each sequence of a padded batch within its own length.
 
+use std::sync::LazyLock;
+
 use unpad::ndarray::aview1;
 use unpad::{Integer, Result};
 use unpad_model::memory;
 use unpad_model::operators::Reversal;
 
-use crate::kernel::{Address, Kernel, Shared, shared_struct};
-use crate::tensor::widest_word;
+use crate::kernel::{Address, Module, Shared, Source, shared_struct};
+use crate::tensor::{WORDS, widest_word};
 use crate::{Gpu, Tensor};
 
 shared_struct! {
@@ -24,9 +26,11 @@ shared_struct! {
     }
 }
 
-pub(crate) fn kernel(word: &str) -> Kernel {
-    Kernel::new::<Arguments>("reverse", &[Arguments::DECLARATION, include_str!("../../kernels/reverse.cu")], word)
-}
+/// For each of [`WORDS`].
+pub(crate) static MODULES: LazyLock<[Module; 5]> = LazyLock::new(|| {
+    let parts = [Arguments::DECLARATION, include_str!("../../kernels/reverse.cu")];
+    WORDS.map(|word| Source::new(word).with(&parts).finish(&["reverse"], size_of::<Arguments>()))
+});
 
 impl Gpu {
     /// A copy of `input` in which, for each index `b` along `batch_axis`, the first `seq_lengths[b]` elements along
@@ -60,7 +64,7 @@ impl Gpu {
             batch_stride: (stride(batch_axis) / word_bytes) as i64,
         };
         // SAFETY: there is a length for each sequence, and none is beyond the time axis.
-        unsafe { self.for_each(&kernel(word), words, &arguments) }?;
+        unsafe { self.for_each(self.functions(&MODULES[word])?[0], words, arguments.words()) }?;
         Ok(output)
     }
 }

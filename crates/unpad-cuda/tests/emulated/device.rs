@@ -7,7 +7,7 @@ use unpad::ndarray::{Array, array};
 use unpad::{Cell, EmbeddingOptions, ErrorKind, Layout, Padding, Stack, Weights};
 use unpad_cuda::{DType, Gpu, Rnn, Tensor};
 
-use crate::emulator::{self, gpu};
+use crate::emulator::{self, SMALL, gpu};
 use crate::refused;
 
 /// Calls everything that queues work.
@@ -43,7 +43,7 @@ fn memory_comes_from_the_given_allocator_and_goes_back() {
         counter.fetch_add(1, Ordering::Relaxed);
         let bytes = driver.upload(&vec![0xffu8; shape.iter().product::<usize>() * dtype.size()])?;
         // SAFETY: it keeps that many bytes.
-        unsafe { Tensor::from_raw(0, bytes.address(), dtype, shape.to_vec(), (bytes, token.upgrade())) }
+        unsafe { Tensor::from_raw(SMALL.ordinal(), bytes.address(), dtype, shape.to_vec(), (bytes, token.upgrade())) }
     };
     // SAFETY: each tensor is a new allocation of the driver's.
     work(&unsafe { gpu().with_allocator(allocate) });
@@ -53,7 +53,7 @@ fn memory_comes_from_the_given_allocator_and_goes_back() {
 #[test]
 fn what_the_device_cannot_do_is_a_typed_error() {
     let gpu = gpu();
-    refused(Gpu::new(1), ErrorKind::Device, "device 1 was asked for, but CUDA sees 1");
+    refused(Gpu::new(99), ErrorKind::Device, "device 99 was asked for, but CUDA sees");
     let (input, ragged) = (gpu.upload(&[1f32]).unwrap(), Layout::concatenated(&[1]).unwrap());
     for steps in [1 << 40, usize::MAX] {
         let padded = ragged.to_padded(false, Some(steps)).unwrap();
@@ -61,8 +61,8 @@ fn what_the_device_cannot_do_is_a_typed_error() {
     }
     refused(gpu.download::<i32>(&input), ErrorKind::Argument, "is float32, but must be int32");
     // SAFETY: it is empty.
-    let elsewhere = unsafe { Tensor::from_raw(1, 0, DType::F32, vec![0, 0], ()) }.unwrap();
-    refused(gpu.reverse_sequence(&elsewhere, &[0; 0], 0, 1), ErrorKind::Argument, "is on device 1");
+    let elsewhere = unsafe { Tensor::from_raw(99, 0, DType::F32, vec![0, 0], ()) }.unwrap();
+    refused(gpu.reverse_sequence(&elsewhere, &[0; 0], 0, 1), ErrorKind::Argument, "is on device 99");
     emulator::expect_stream(0, true);
     refused(gpu.rearrange(&input, &ragged, &ragged, Padding::Right(0f32)), ErrorKind::Unsupported, "CUDA graph");
 }

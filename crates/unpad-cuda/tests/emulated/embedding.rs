@@ -6,7 +6,7 @@ use unpad::ndarray::{Array1, Array2, ArrayD, Axis, array};
 use unpad::{Element, EmbeddingOptions, ErrorKind, Real};
 use unpad_cuda::{Gpu, Value};
 
-use crate::emulator::{self, SMALL, gpu, gpu_with};
+use crate::emulator::{self, Device, SMALL, gpu};
 use crate::{random, refused};
 
 fn wide<T: Element>(array: &ArrayD<T>) -> ArrayD<f64> {
@@ -84,10 +84,8 @@ fn each_row_is_rescaled_once_in_any_order_of_the_blocks() {
 
 #[test]
 fn a_kernel_that_only_drops_adjacent_repeats_loses_the_race() {
-    let (naive, _) = gpu_with(SMALL, |kernel| {
-        let adjacent = "position == 0 || row_named(a, position - 1) != row";
-        emulator::replace(kernel, "rescale", "!(atomicOr(a.flags + row / 32, bit) & bit)", adjacent);
-    });
+    let adjacent = "position == 0 || row_named(a, position - 1) != row";
+    let naive = Device { edit: ["!(atomicOr(a.flags + row / 32, bit) & bit)", adjacent], ..SMALL }.gpu();
     let runs = Vec::from_iter((0..8).map(|seed| race(&naive, seed)));
     assert!(runs.iter().any(|(_, once)| !once));
     assert!(runs.iter().any(|(table, _)| table != runs[0].0));

@@ -1,18 +1,18 @@
 //! A [`Gpu`] whose driver, NVRTC and cuBLAS are the stand-ins of `tests/emulator`. All else is the real code.
 
+use std::ffi::{CStr, CString, c_char};
 use std::process::Command;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::LazyLock;
 
 use libloading::Library;
-use unpad::Result;
-use unpad_cuda::{Gpu, Grid, Kernel, Launcher, Limits};
+use unpad_cuda::Gpu;
 
 static LIBRARIES: LazyLock<[Library; 3]> = LazyLock::new(|| {
     let (sources, out) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator"), env!("CARGO_TARGET_TMPDIR"));
     let built = Command::new("make").args(["-s", "-C", sources, &format!("OUT={out}/emulator")]).status();
     assert!(built.is_ok_and(|status| status.success()), "the emulator needs make and g++");
     // SAFETY: they are our own, and run nothing as they load.
-    ["libcuda.so", "libnvrtc.so.12", "libcublas.so.12"]
+    ["libcuda.so.1", "libnvrtc.so.12", "libcublas.so.12"]
         .map(|name| unsafe { Library::new(format!("{out}/emulator/{name}")) }.unwrap())
 });
 
@@ -34,66 +34,56 @@ pub fn contexts_entered() -> i32 {
     unsafe { LIBRARIES[0].get::<extern "C" fn() -> i32>("emulator_contexts_entered") }.unwrap()()
 }
 
+/// An emulated device.
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub processors: i32,
+    pub shared_bytes: i32,
+    /// The most blocks of a cooperative launch, or 0 if there are no such launches.
+    pub resident_blocks: i32,
+    /// The first text is replaced by the second in what it compiles, to make faulty kernels.
+    pub edit: [&'static str; 2],
+}
+
 /// Few processors, so that small batches fill tiles and grids take several turns.
-pub const SMALL: Limits = Limits { processors: 4, shared_bytes: 227 << 10, cooperative: true };
-pub const H100: Limits = Limits { processors: 132, ..SMALL };
+pub const SMALL: Device = Device { processors: 4, shared_bytes: 227 << 10, resident_blocks: 4, edit: [""; 2] };
+pub const H100: Device = Device { processors: 132, resident_blocks: 132, ..SMALL };
 /// No persistent kernel fits.
-pub const NO_SHARED_MEMORY: Limits = Limits { shared_bytes: 0, ..SMALL };
+pub const NO_SHARED_MEMORY: Device = Device { shared_bytes: 0, ..SMALL };
 
-/// Stands between the launch code and the driver: it sets the limits, edits kernels and records what ran.
-pub struct Emulator {
-    driver: Arc<dyn Launcher>,
-    limits: Limits,
-    edit: fn(&mut Kernel),
-    launches: Launches,
-}
-
-#[derive(Clone, Default)]
-pub struct Launches(Arc<Mutex<Vec<(&'static str, Grid)>>>);
-
-impl Launches {
-    /// The grids of the kernel `name` since the last call.
-    pub fn take(&self, name: &str) -> Vec<Grid> {
-        self.0.lock().unwrap().extract_if(.., |launch| launch.0 == name).map(|launch| launch.1).collect()
-    }
-}
-
-impl Launcher for Emulator {
-    fn limits(&self) -> Limits {
-        self.limits
+impl Device {
+    pub fn ordinal(self) -> usize {
+        type Add = extern "C" fn(i32, i32, i32, *const c_char, *const c_char) -> i32;
+        let [old, new] = self.edit.map(|text| CString::new(text).unwrap());
+        // SAFETY: that is the function's signature.
+        let add = unsafe { LIBRARIES[0].get::<Add>("emulator_device") }.unwrap();
+        add(self.processors, self.shared_bytes, self.resident_blocks, old.as_ptr(), new.as_ptr()) as usize
     }
 
-    unsafe fn launch(&self, kernel: &Kernel, grid: Grid, arguments: *const u8, stream: usize) -> Result<bool> {
-        assert!(grid.shared_bytes <= self.limits.shared_bytes);
-        assert!(
-            !grid.cooperative || self.limits.cooperative && grid.blocks[0] * grid.blocks[1] <= self.limits.processors
-        );
-        let mut kernel = kernel.clone();
-        (self.edit)(&mut kernel);
-        // SAFETY: the caller vouches for the arguments, which an edit leaves as they are.
-        let launched = unsafe { self.driver.launch(&kernel, grid, arguments, stream) }?;
-        self.launches.0.lock().unwrap().extend(launched.then_some((kernel.name, grid)));
-        Ok(launched)
+    pub fn gpu(self) -> Gpu {
+        Gpu::new(self.ordinal()).unwrap()
     }
 }
 
 pub fn gpu() -> Gpu {
-    gpu_with(SMALL, |_| ()).0
+    SMALL.gpu()
 }
 
-pub fn gpu_with(limits: Limits, edit: fn(&mut Kernel)) -> (Gpu, Launches) {
-    LazyLock::force(&LIBRARIES);
-    let launches = Launches::default();
-    let wrap = |driver| Arc::new(Emulator { driver, limits, edit, launches: launches.clone() }) as _;
-    (Gpu::new(0).unwrap().with_launcher(wrap), launches)
+/// A kernel's launch, or a product, whose name is `cublas`.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub name: String,
+    pub blocks: [usize; 2],
+    pub cooperative: bool,
 }
 
-/// Makes a faulty variant of the kernel `name`, by replacing some of its source.
-pub fn replace(kernel: &mut Kernel, name: &str, old: &str, new: &str) {
-    if kernel.name == name {
-        let source = kernel.parts.concat();
-        assert!(source.contains(old));
-        kernel.parts = vec![&*source.replace(old, new).leak()].leak();
-        kernel.defines += &format!("// {new:?} for {old:?}\n");
-    }
+/// This thread's launches since the last call, of those whose name contains `part`. The others are forgotten.
+pub fn launches(part: &str) -> Vec<Launch> {
+    // SAFETY: that is the function's signature, and its text lasts until this thread calls it again.
+    let text = unsafe { CStr::from_ptr(LIBRARIES[0].get::<extern "C" fn() -> *const c_char>("emulator_take_launches").unwrap()()) };
+    let launch = |line: &str| {
+        let [name, x, y, cooperative] = Vec::from_iter(line.split(' '))[..] else { panic!("{line}") };
+        Launch { name: name.to_owned(), blocks: [x, y].map(|count| count.parse().unwrap()), cooperative: cooperative == "true" }
+    };
+    text.to_str().unwrap().lines().map(launch).filter(|launch| launch.name.contains(part)).collect()
 }

@@ -9,7 +9,9 @@ mod emulator;
 mod oracle;
 mod packing;
 mod problem;
+mod programs;
 mod rnn;
+mod scan;
 mod sequence_rnn;
 
 use unpad::ndarray::{Array, IntoDimension};

@@ -106,9 +106,20 @@ fn bad_lengths_and_shapes_are_refused() {
 }
 
 #[test]
-fn a_mask_is_refused() {
-    let (gpu, masked) = (gpu(), Layout::masked(&array![[false], [true]], false).unwrap());
-    let (input, ragged) = (gpu.upload(&array![[1.0f32], [2.0]]).unwrap(), Layout::concatenated(&[1]).unwrap());
-    let error = gpu.rearrange(&input, &masked, &ragged, Padding::Right(0.0f32)).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
+fn masked_batches_are_read_and_written_as_on_the_cpu() {
+    let (gpu, mut rng) = (gpu(), fastrand::Rng::with_seed(3));
+    for batch_first in [false, true] {
+        let masked = Layout::masked(&crate::random(&mut rng, (5, 7), |x| x > 0.0), batch_first).unwrap();
+        let input = crate::random(&mut rng, (5, 7, 3), |x| x as f32).into_dyn();
+        for other in all_forms(masked.lengths(), 1) {
+            let mut found = gpu.upload(&input).unwrap();
+            let mut expected = input.clone();
+            for (from, to) in [(&masked, &other), (&other, &masked)] {
+                found = gpu.rearrange(&found, from, to, Padding::Right(9f32)).unwrap();
+                expected = unpad::rearrange(expected.view(), from, to, Padding::Right(9.0)).unwrap();
+                assert_eq!(gpu.download::<f32>(&found).unwrap(), expected);
+            }
+            refused(gpu.rearrange(&found, &masked, &other, Padding::Left(0f32)), ErrorKind::Argument, "has a mask");
+        }
+    }
 }

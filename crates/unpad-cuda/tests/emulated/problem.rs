@@ -18,6 +18,7 @@ pub struct Problem {
     /// Whether each direction is reversed.
     pub directions: &'static [bool],
     pub bias: bool,
+    pub peepholes: bool,
     pub state: bool,
     pub layout: Layout,
 }
@@ -80,7 +81,7 @@ impl Problem {
     /// One bidirectional layer with biases and an initial state, on a ragged batch.
     pub fn new(cell: Cell, hidden: usize, lengths: &[usize]) -> Self {
         let (layout, directions) = (Layout::concatenated(lengths).unwrap(), &[false, true]);
-        Self { cell, inputs: 5, hidden, projection: None, layers: 1, directions, bias: true, state: true, layout }
+        Self { cell, inputs: 5, hidden, projection: None, layers: 1, directions, bias: true, peepholes: false, state: true, layout }
     }
 
     pub fn data<T: Element>(&self) -> Data {
@@ -95,6 +96,7 @@ impl Problem {
             [weights.bias_ih, weights.bias_hh] =
                 [self.bias; 2].map(|has| has.then(|| random(&mut rng, rows, rounded).into()));
             weights.weight_hr = self.projection.map(|width| random(&mut rng, (width, self.hidden), weight).into());
+            weights.peepholes = self.peepholes.then(|| random(&mut rng, 3 * self.hidden, rounded).into());
             weights
         });
         let stack = Stack::new(weights.collect()).unwrap();

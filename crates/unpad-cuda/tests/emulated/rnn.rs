@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use unpad::half::{bf16, f16};
 use unpad::ndarray::{Array, s};
-use unpad::{Activation, Cell, ErrorKind, Gru, Layout, Lstm, Simple, Stack};
-use unpad_cuda::{DType, Gpu, Limits, Rnn, State, Tensor, Weights};
+use unpad::{Activation, Cell, ErrorKind, Gru, Layout, Lstm, Simple};
+use unpad_cuda::{DType, Gpu, Rnn, State, Tensor, Weights};
 
-use crate::emulator::{self, H100, NO_SHARED_MEMORY, SMALL, gpu, gpu_with};
+use crate::emulator::{self, Device, H100, NO_SHARED_MEMORY, SMALL, gpu, launches};
 use crate::problem::Problem;
 use crate::{all_forms, refused};
 
@@ -15,7 +15,7 @@ fn cells() -> [Cell; 3] {
 }
 
 fn both_paths() -> [Gpu; 2] {
-    [SMALL, NO_SHARED_MEMORY].map(|limits| gpu_with(limits, |_| ()).0)
+    [SMALL, NO_SHARED_MEMORY].map(Device::gpu)
 }
 
 fn lengths(count: usize, longest: usize) -> Vec<usize> {
@@ -26,8 +26,7 @@ fn lengths(count: usize, longest: usize) -> Vec<usize> {
 #[test]
 fn random_stacks_match_the_oracle_in_every_form_on_both_paths() {
     let mut rng = Rng::with_seed(1);
-    for (limits, kernel) in [(SMALL, "persistent"), (NO_SHARED_MEMORY, "finish_gates")] {
-        let (gpu, launches) = gpu_with(limits, |_| ());
+    for (gpu, kernel) in both_paths().into_iter().zip(["persistent", "step"]) {
         for cell in cells() {
             for layout in [0, 1, 7, 24].into_iter().flat_map(|batch| all_forms(&lengths(batch, 6), batch % 2)) {
                 emulator::seed(rng.u64(..));
@@ -41,7 +40,7 @@ fn random_stacks_match_the_oracle_in_every_form_on_both_paths() {
                     ..Problem::new(cell, 11, &[])
                 };
                 problem.check(&gpu);
-                assert!(problem.layout.tokens() == 0 || !launches.take(kernel).is_empty());
+                assert!(problem.layout.tokens() == 0 || !launches(kernel).is_empty());
             }
         }
     }
@@ -58,7 +57,7 @@ fn batches_with_no_padding_or_no_steps_are_served() {
 
 #[test]
 fn the_benchmarks_layers_run_in_one_launch_on_an_h100() {
-    let (gpu, launches) = gpu_with(H100, |_| ());
+    let gpu = H100.gpu();
     let relu = Cell::simple(Activation::Relu);
     for (cell, hidden, directions, slices) in [
         (Cell::lstm(), 64, 2, 1),
@@ -69,18 +68,18 @@ fn the_benchmarks_layers_run_in_one_launch_on_an_h100() {
         (relu, 256, 2, 1),
     ] {
         Problem { directions: &[false, true][..directions], ..Problem::new(cell, hidden, &[2, 3, 0]) }.check(&gpu);
-        let [grid] = launches.take("persistent")[..] else { panic!("{cell:?} of {hidden}") };
+        let [grid] = &launches("persistent")[..] else { panic!("{cell:?} of {hidden}") };
         assert_eq!(grid.blocks, [(3 * slices).min(128), directions]);
         assert_eq!(grid.cooperative, slices > 1);
     }
 }
 
 /// Two teams in each direction. With little shared memory, each takes its sequences in several turns.
-const TEAMS: Limits = Limits { processors: 16, shared_bytes: 12 << 10, cooperative: true };
+const TEAMS: Device = Device { processors: 16, shared_bytes: 12 << 10, resident_blocks: 16, ..SMALL };
 
 #[test]
 fn teams_of_blocks_give_the_same_bits_in_any_order() {
-    let (gpu, launches) = gpu_with(TEAMS, |_| ());
+    let gpu = TEAMS.gpu();
     for (cell, hidden) in [(Cell::lstm(), 126), (Cell::gru(), 150), (Cell::simple(Activation::Tanh), 250)] {
         let problem = Problem { layout: all_forms(&lengths(37, 4), 0)[2].clone(), ..Problem::new(cell, hidden, &[]) };
         let (data, _) = (problem.data::<f32>(), problem.check(&gpu));
@@ -89,27 +88,24 @@ fn teams_of_blocks_give_the_same_bits_in_any_order() {
             emulator::seed(seed);
             assert_eq!(problem.found::<f32>(&gpu, &data), first);
         }
-        assert!(matches!(launches.take("persistent")[..], [grid, ..] if grid.cooperative), "{cell:?}");
+        assert!(matches!(&launches("persistent")[..], [grid, ..] if grid.cooperative), "{cell:?}");
     }
 }
 
 #[test]
 fn the_emulator_notices_a_team_that_does_not_wait_or_has_one_buffer() {
-    let impatient =
-        gpu_with(TEAMS, |kernel| emulator::replace(kernel, "persistent", "acquire(counter) < arrivals", "false"));
-    let one_buffer = gpu_with(TEAMS, |kernel| emulator::replace(kernel, "persistent", "(meetings & 1)", "0"));
-    for (gpu, _) in [impatient, one_buffer] {
-        let error = Problem::new(Cell::lstm(), 126, &[20, 20]).error::<f32>(&gpu);
+    for edit in [["acquire(counter) < arrivals", "false"], ["(meetings & 1)", "0"]] {
+        let error = Problem::new(Cell::lstm(), 126, &[20, 20]).error::<f32>(&Device { edit, ..TEAMS }.gpu());
         assert!(error > 1e-3, "{error}");
     }
 }
 
 #[test]
 fn a_lone_block_takes_a_long_batch_in_turns() {
-    let (gpu, launches) = gpu_with(Limits { processors: 1, shared_bytes: 16 << 10, cooperative: false }, |_| ());
+    let gpu = Device { processors: 1, shared_bytes: 32 << 10, resident_blocks: 0, ..SMALL }.gpu();
     for cell in cells() {
         Problem::new(cell, 11, &lengths(150, 5)).check(&gpu);
-        assert_eq!(launches.take("persistent")[0].blocks, [1, 2]);
+        assert_eq!(launches("persistent")[0].blocks, [1, 2]);
     }
 }
 
@@ -117,11 +113,23 @@ fn a_lone_block_takes_a_long_batch_in_turns() {
 fn the_plan_falls_back_when_a_team_cannot_be_resident() {
     let problem = Problem::new(Cell::lstm(), 256, &lengths(20, 2));
     // Room for one direction at a time; no cooperative launches; more processors than the driver lets us use.
-    for (processors, cooperative, persistent) in [(7, true, 2), (132, false, 0), (400, true, 0)] {
-        let (gpu, launches) = gpu_with(Limits { processors, cooperative, ..SMALL }, |_| ());
+    for (processors, resident_blocks, expected) in [(7, 7, [2, 0, 0]), (131, 0, [0, 2, 0]), (400, 100, [0, 2, 2])] {
+        let gpu = Device { processors, resident_blocks, ..SMALL }.gpu();
         problem.check(&gpu);
-        assert_eq!(launches.take("persistent").len(), persistent);
-        assert_eq!(launches.take("start_states").len(), 2 - persistent);
+        let paths = gpu.paths();
+        assert_eq!([paths.team, paths.steps, paths.refused], expected);
+        assert_eq!(launches("persistent").len() as u64, paths.team);
+    }
+}
+
+#[test]
+fn a_wide_batch_is_left_to_cublas() {
+    // So few processors that a batch of a test's size is a wide one.
+    let gpu = Device { processors: 1, resident_blocks: 0, ..SMALL }.gpu();
+    for (batch, expected) in [(2, [1, 0]), (60, [1, 1])] {
+        let problem = Problem { directions: &[false], ..Problem::new(Cell::lstm(), 128, &vec![2; batch]) };
+        assert!(problem.error::<f16>(&gpu) < f64::from(f16::EPSILON));
+        assert_eq!([gpu.paths().block, gpu.paths().steps], expected);
     }
 }
 
@@ -179,14 +187,12 @@ fn nan_reaches_its_own_sequence_and_no_other() {
 }
 
 #[test]
-fn variants_that_are_not_served_are_refused_by_name() {
-    let stack = |cell| Problem::new(cell, 2, &[]).data::<f32>().stack;
-    let reset_first = stack(Cell::Gru(Gru { linear_before_reset: false, ..Gru::default() }));
-    refused(Rnn::new(&gpu(), &reset_first, DType::F32), ErrorKind::Unsupported, "linear_before_reset");
-    refused(Rnn::new(&gpu(), &stack(Cell::gru()), DType::F64), ErrorKind::Unsupported, "float64");
-    let mut weights = stack(Cell::lstm()).weights().to_vec();
-    weights[1].peepholes = Some(Array::zeros(6).into());
-    refused(Rnn::new(&gpu(), &Stack::new(weights).unwrap(), DType::F32), ErrorKind::Unsupported, "peepholes");
+fn peepholes_and_a_gru_that_resets_first_match_the_oracle() {
+    let reset_first = Cell::Gru(Gru { linear_before_reset: false, ..Gru::default() });
+    for gpu in both_paths() {
+        Problem::new(reset_first, 11, &[5, 0, 3]).check(&gpu);
+        Problem { peepholes: true, ..Problem::new(Cell::lstm(), 11, &[5, 0, 3]) }.check(&gpu);
+    }
 }
 
 #[test]
@@ -198,19 +204,20 @@ fn arrays_that_do_not_fit_are_refused() {
     refused(stack(vec![]), ErrorKind::Weights, "at least one layer");
     refused(stack(vec![gru(&[6, 4], &[6])]), ErrorKind::Weights, "weight_hh_l0 has shape [6]");
     refused(stack(vec![gru(&[6, 4], &[6, 3])]), ErrorKind::Weights, "must be [6, 2]");
-    refused(stack(vec![gru(&[6, 4], &[7, 2])]), ErrorKind::Shape, "weight_hh_l0 has shape [7, 2]");
-    refused(stack(vec![gru(&[6, 4], &[6, 2]), gru(&[6, 4], &[6, 2])]), ErrorKind::Shape, "weight_ih_l1");
+    refused(stack(vec![gru(&[6, 4], &[7, 2])]), ErrorKind::Weights, "weight_hh_l0 has shape [7, 2]");
+    refused(stack(vec![gru(&[6, 4], &[6, 2]), gru(&[6, 4], &[6, 2])]), ErrorKind::Weights, "weight_ih_l1");
+    refused(Rnn::new(&gpu, &Problem::new(Cell::gru(), 2, &[]).data::<f32>().stack, DType::F64), ErrorKind::Unsupported, "float64");
     let mut short_bias = gru(&[6, 4], &[6, 2]);
     short_bias.bias_hh = Some(zeros(&[5]));
-    refused(stack(vec![short_bias]), ErrorKind::Shape, "bias_hh_l0");
+    refused(stack(vec![short_bias]), ErrorKind::Weights, "bias_hh_l0");
 
     let (rnn, layout) = (stack(vec![gru(&[6, 4], &[6, 2])]).unwrap(), Layout::concatenated(&[1, 2]).unwrap());
     let run = |input: Tensor, state: Option<State>| rnn.run(&gpu, &input, &layout, state.as_ref());
     refused(run(zeros(&[3, 5]), None), ErrorKind::Shape, "must be [3, 4]");
     refused(run(gpu.upload(&Array::<f16, _>::default((3, 4))).unwrap(), None), ErrorKind::Argument, "float16");
-    refused(run(zeros(&[3, 4]), Some(State { h: zeros(&[1, 3, 2]), c: None })), ErrorKind::Shape, "the state h");
+    refused(run(zeros(&[3, 4]), Some(State { h: zeros(&[1, 3, 2]), c: None })), ErrorKind::Shape, "the state's h");
     let with_c = State { h: zeros(&[1, 2, 2]), c: Some(zeros(&[1, 2, 2])) };
-    refused(run(zeros(&[3, 4]), Some(with_c)), ErrorKind::Argument, "only an LSTM");
+    refused(run(zeros(&[3, 4]), Some(with_c)), ErrorKind::Shape, "only an LSTM");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use unpad::ndarray::{Array, Array3, Axis, concatenate, s};
 use unpad::{Activation, Cell, ErrorKind, Layout, Stack, Weights};
 use unpad_cuda::{Gpu, SequenceRnn, SequenceRnnWeights, Tensor};
 
-use crate::emulator::{NO_SHARED_MEMORY, SMALL, gpu, gpu_with};
+use crate::emulator::{NO_SHARED_MEMORY, SMALL, gpu};
 use crate::problem::{arranged, distance, run_oracle};
 use crate::{all_forms, random, refused};
 
@@ -68,7 +68,7 @@ fn check(gpu: &Gpu, rng: &mut Rng, layout: &Layout, linking: Linking, units: [us
 #[test]
 fn every_linking_width_and_form_matches_the_oracle_on_both_paths() {
     let mut rng = Rng::with_seed(1);
-    for (gpu, _) in [SMALL, NO_SHARED_MEMORY].map(|limits| gpu_with(limits, |_| ())) {
+    for gpu in [SMALL.gpu(), NO_SHARED_MEMORY.gpu()] {
         for linking in [Linking::Plain, Linking::Cross, Linking::Parallel] {
             for layout in all_forms(&[3, 0, 5, 1], 1) {
                 for (units, merge) in [([11, 11], true), ([11, 11], false), ([11, 4], true), ([4, 11], false)] {
@@ -102,7 +102,7 @@ fn an_aux_input_and_its_weights_come_together() {
     let wrong = SequenceRnnWeights { recurrent_weights: zeros(&[4, 5]), ..side(false) };
     refused(
         SequenceRnn::new(&gpu, side(false), wrong, Activation::Relu, false),
-        ErrorKind::Shape,
+        ErrorKind::Weights,
         "bw_recurrent_weights",
     );
 }

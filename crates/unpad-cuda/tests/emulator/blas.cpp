@@ -10,6 +10,8 @@ namespace {
 enum Status { SUCCESS = 0, INVALID_VALUE = 7, NOT_SUPPORTED = 15 };
 enum Type { REAL_32F = 0, REAL_16F = 2, REAL_16BF = 14 };
 constexpr int COMPUTE_32F = 68, DISALLOW_REDUCED_PRECISION_REDUCTION = 16;
+// On an H100.
+constexpr size_t ADVISED_WORKSPACE_BYTES = 32 << 20;
 
 struct Handle {
     void* stream;
@@ -55,6 +57,9 @@ Status cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int
     const bool leading_fit =
         lda >= std::max(1, transpose_a ? k : m) && ldb >= std::max(1, transpose_b ? n : k) && ldc >= std::max(1, m);
     if (!leading_fit || !emulator::accepts(handle->stream) || !handle->workspace) return INVALID_VALUE;
+    if (handle->workspace_bytes < ADVISED_WORKSPACE_BYTES) return INVALID_VALUE;
+    if (emulator::is_idle) return SUCCESS;
+    emulator::record("cublas", {1, 1}, false);
     // Both ends of the workspace, in case they overlap something.
     memset(handle->workspace, 0xff, 256);
     memset(static_cast<char*>(handle->workspace) + handle->workspace_bytes - 256, 0xff, 256);

@@ -10,24 +10,24 @@
 
 #include "emulator.h"
 
-emulator::Function emulator::compile(const std::string& source, const std::string& name) {
-    const std::string text = "#define KERNEL_NAME " + name + "\n#include \"device.h\"\n" + source +
-        "extern \"C\" void run(const void* a) { KERNEL_NAME(*static_cast<const Arguments*>(a)); }\n";
+void* emulator::compile(const std::string& source) {
+    const std::string text = "#define IS_KERNEL\n#include \"device.h\"\n" + source;
     // Kept between runs, until the emulator is built again.
-    const std::string library = OUT "/" + name + "-" + std::to_string(std::hash<std::string>()(text + __DATE__ __TIME__));
+    const std::string library = OUT "/module-" + std::to_string(std::hash<std::string>()(text + __DATE__ __TIME__));
     if (access(library.c_str(), R_OK) != 0) {
         static std::atomic<int> drafts;
         const std::string draft = library + "." + std::to_string(getpid()) + "." + std::to_string(++drafts);
         std::ofstream(draft + ".cpp") << text;
         // A GPU faults on a misaligned access, so here it traps, as do a bad index and a division by zero.
-        const std::string command = CXX " -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -I'" SOURCES "'"
+        // Only the persistent kernel runs for long enough to repay an optimiser.
+        const std::string level = source.find("KERNEL(persistent") == source.npos ? "0" : "1";
+        const std::string command = CXX " -std=c++17 -O" + level + " -shared -fPIC -fno-strict-aliasing -I'" SOURCES "'"
             " -fsanitize=alignment,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error"
-            " '" + draft + ".cpp' '" OUT "/libcuda.so' -o '" + draft + "'";
+            " '" + draft + ".cpp' '" OUT "/libcuda.so.1' -o '" + draft + "'";
         if (system(command.c_str()) != 0 || rename(draft.c_str(), library.c_str()) != 0) return {};
         remove((draft + ".cpp").c_str());
     }
-    void* handle = dlopen(library.c_str(), RTLD_NOW);
-    return {handle ? reinterpret_cast<void (*)(const void*)>(dlsym(handle, "run")) : nullptr};
+    return dlopen(library.c_str(), RTLD_NOW);
 }
 
 namespace {

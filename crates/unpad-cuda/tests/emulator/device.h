@@ -1,7 +1,6 @@
 // What CUDA gives a kernel, for a host compiler. It comes before every kernel's source.
 #pragma once
 
-#include <math.h>
 #include <string.h>
 
 namespace emulator {
@@ -20,18 +19,25 @@ inline float widen_half(unsigned short bits) { return __builtin_bit_cast(_Float1
 inline unsigned short narrow_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 }  // namespace emulator
 
-#ifdef KERNEL_NAME
+#ifdef IS_KERNEL
 using emulator::blockIdx, emulator::gridDim, emulator::threadIdx;
 
-#define __global__
-#define __device__ static
-#define __forceinline__ inline
-#define __grid_constant__
-#define __launch_bounds__(...)
+// math.h takes longer to compile than most kernels do.
+extern "C" {
+float fabsf(float), floorf(float), rintf(float), sqrtf(float), expf(float), expm1f(float), logf(float), log1pf(float);
+float sinf(float), cosf(float), erff(float), tanhf(float), powf(float, float), fmaf(float, float, float);
+double fabs(double), sqrt(double), pow(double, double);
+}
+
+#define KERNEL(name, blocks) extern "C" void unpad_##name(const Arguments& a)
+#define __device__
+#define __forceinline__ static inline
 #define __syncthreads() emulator::meet_block(__LINE__)
 #define __syncwarp() emulator::exchange_in_warp(0, 0)
 #define __expf expf
 
+inline float __fadd_rn(float x, float y) { return x + y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

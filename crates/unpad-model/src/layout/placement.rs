@@ -19,7 +19,10 @@ pub trait Placement {
     /// The sizes of the one or two axes that come before a row's own.
     fn leading_axes(&self) -> impl Iterator<Item = usize> + Clone;
 
-    /// Checks that the array called `name` holds this batch in rows of `width`, and gives it the axes of [`Place`].
+    /// Checks that the array called `name`, of this `shape`, holds this batch in rows of `width`.
+    fn check_rows(&self, name: &str, shape: &[usize], width: usize) -> Result<()>;
+
+    /// Checks `array` in that way, and gives it the axes of [`Place`].
     fn rows<S: RawData, D: Dimension>(
         &self,
         name: &str,
@@ -56,22 +59,27 @@ impl Placement for Layout {
         std::iter::once(first).chain(second)
     }
 
+    fn check_rows(&self, name: &str, shape: &[usize], width: usize) -> Result<()> {
+        let expected = self.leading_axes().chain([width]);
+        if !expected.clone().eq(shape.iter().copied()) {
+            let axes = match self.form {
+                Form::TimeFirst => "time, batch",
+                Form::BatchFirst => "batch, time",
+                Form::Ragged | Form::Packed => "tokens",
+            };
+            let expected = Vec::from_iter(expected);
+            refuse!(Shape, "{name} has shape {shape:?}, but must be {expected:?} ({axes}, features).");
+        }
+        Ok(())
+    }
+
     fn rows<S: RawData, D: Dimension>(
         &self,
         name: &str,
         array: ArrayBase<S, D>,
         width: usize,
     ) -> Result<ArrayBase<S, Ix3>> {
-        let expected = self.leading_axes().chain([width]);
-        if !expected.clone().eq(array.shape().iter().copied()) {
-            let axes = match self.form {
-                Form::TimeFirst => "time, batch",
-                Form::BatchFirst => "batch, time",
-                Form::Ragged | Form::Packed => "tokens",
-            };
-            let (shape, expected) = (array.shape(), Vec::from_iter(expected));
-            refuse!(Shape, "{name} has shape {shape:?}, but must be {expected:?} ({axes}, features).");
-        }
+        self.check_rows(name, array.shape(), width)?;
         if self.place() != Place::Padded {
             return Ok(array.into_dimensionality::<Ix2>().expect("checked above").insert_axis(Axis(1)));
         }

@@ -1,9 +1,10 @@
 //! Any program over a batch, with all of its inputs, states and outputs, and its gradients.
 
-use ndarray::{ArrayBase, ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMutD, CowArray, Ix2, IxDyn, RawData};
+use ndarray::{ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMutD, CowArray, Ix2, IxDyn};
 use unpad_kernels::{Context, Direction, Input, Mode, Part, Tape, View, ViewMut};
 use unpad_model::layers::checked_parameters;
 use unpad_model::program::{Port, description, lowered};
+use unpad_model::shapes::{check_count, check_sequence_rows};
 
 use super::backward::sum_for;
 use super::layers::run_layer;
@@ -59,23 +60,6 @@ pub struct ScanGradients<'a, T> {
     pub states: bool,
 }
 
-/// Refuses a list of `count` arrays for `expected` of a kind.
-fn check_count(kind: &str, count: usize, expected: usize) -> Result<()> {
-    if count != expected {
-        refuse!(Argument, "there are {count} arrays for the {kind}, but the program has {expected}.");
-    }
-    Ok(())
-}
-
-/// Refuses an array that is not a row of `port` for each sequence.
-fn check_rows<S: RawData>(name: &str, array: &ArrayBase<S, Ix2>, port: &Port, layout: &Layout) -> Result<()> {
-    let (shape, expected) = (array.shape(), [layout.batch(), port.width]);
-    if shape != expected {
-        refuse!(Shape, "{name}{} has shape {shape:?}, but must be {expected:?} (batch, width).", port.name);
-    }
-    Ok(())
-}
-
 /// The same array, if it is a contiguous row of `port` for each sequence.
 fn writable_rows<'v, T>(
     name: &str,
@@ -83,7 +67,7 @@ fn writable_rows<'v, T>(
     port: &Port,
     layout: &Layout,
 ) -> Result<ArrayViewMut2<'v, T>> {
-    check_rows(name, array, port, layout)?;
+    check_sequence_rows(name, array.shape(), port, layout.batch())?;
     if !array.is_empty() && port.width > 1 && array.strides()[1] != 1 {
         refuse!(Shape, "{name}{} has strides {:?}, but its rows must be contiguous.", port.name, array.strides());
     }
@@ -192,7 +176,7 @@ impl<'a, T: Real + Element<Compute = T>, W: Element<Compute = T>> Scan<'a, W> {
         let inputs =
             inputs.map(|(array, port)| Source::new_or_packed(&port.name, array.view(), layout, port.width).map(Some));
         let given = given.iter().zip(&program.given).map(|(array, port): (&ArrayView2<T>, _)| {
-            check_rows("", array, port, layout)?;
+            check_sequence_rows("", array.shape(), port, layout.batch())?;
             if array.strides()[1] == 1 { Ok(array.view().into()) } else { row_major(array.view().into()) }
         });
         Ok(Reads { inputs: inputs.collect::<Result<_>>()?, given: given.collect::<Result<_>>()? })

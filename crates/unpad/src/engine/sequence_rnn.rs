@@ -6,13 +6,13 @@ use ndarray::{Array, Array2, ArrayView, ArrayView1, ArrayView2, ArrayViewMut, Di
 use unpad_kernels::{Context, Direction, Input, Mode, Part, Tape};
 use unpad_model::layout::Placement;
 use unpad_model::program::Signature;
+use unpad_model::shapes;
 
 use super::layers::{halves, run_layer};
 use super::staging::{Source, Target};
 use crate::error::refuse;
 use crate::memory::{filled, mapped};
-use crate::weights::check_shape;
-use crate::{Activation, Cell, Element, Layout, Precision, Real, Result};
+use crate::{Activation, Element, Layout, Precision, Real, Result};
 
 /// One direction of a [`SequenceRnn`].
 #[derive(Clone, Debug)]
@@ -47,46 +47,24 @@ pub struct SequenceRnnOutput<E, D: Dimension> {
 pub struct SequenceRnn<T: 'static = f32> {
     /// Forward, then backward if there is one.
     directions: Vec<Direction<'static, T>>,
-    inputs: usize,
-    /// The width of the aux input, if one is read.
-    aux_inputs: Option<usize>,
-    parallel_linking: bool,
+    shapes: shapes::SequenceRnn,
 }
-
-const SIDES: [&str; 2] = ["fw", "bw"];
 
 fn units<T>(direction: &Direction<T>) -> usize {
     direction.pass().outputs[0]
 }
 
 impl<E: Element> SequenceRnnWeights<'_, E> {
-    fn packed(
-        &self,
-        side: usize,
-        activation: Activation,
-        inputs: usize,
-        aux: usize,
-    ) -> Result<Direction<'static, E::Compute>> {
-        let (name, units) = (SIDES[side], self.weights.nrows());
-        if units == 0 {
-            refuse!(Weights, "{name}_weights has no rows, but a direction needs at least one unit.");
-        }
-        let aux_inputs = self.aux_weights.map(|_| aux);
-        let signature =
-            Signature { aux_inputs, biases: [true, false], ..Signature::new(Cell::simple(activation), inputs, units) };
-        let arrays = [
-            Some(("weights", self.weights.into_dyn())),
-            Some(("recurrent_weights", self.recurrent_weights.into_dyn())),
-            Some(("bias", self.bias.into_dyn())),
-            self.aux_weights.map(|array| ("aux_weights", array.into_dyn())),
-        ];
-        let mut widened = Vec::new();
-        for ((field, array), (_, rows, columns)) in arrays.into_iter().flatten().zip(signature.parameters()) {
-            let expected = Vec::from_iter([rows].into_iter().chain(columns));
-            check_shape(Some(array.shape()), &expected, || format!("{name}_{field}"))?;
-            widened.push(mapped(array, E::widen)?);
-        }
-        let (program, reverse) = (signature.program()?, side == 1);
+    fn shapes(&self) -> ([&[usize]; 3], Option<&[usize]>) {
+        let required = [self.weights.shape(), self.recurrent_weights.shape(), self.bias.shape()];
+        (required, self.aux_weights.as_ref().map(|aux| aux.shape()))
+    }
+
+    fn packed(&self, signature: &Signature, reverse: bool) -> Result<Direction<'static, E::Compute>> {
+        let required = [self.weights.into_dyn(), self.recurrent_weights.into_dyn(), self.bias.into_dyn()];
+        let arrays = required.into_iter().chain(self.aux_weights.map(|aux| aux.into_dyn()));
+        let widened = arrays.map(|array| mapped(array, E::widen)).collect::<Result<Vec<_>>>()?;
+        let program = signature.program()?;
         let parameters = Vec::from_iter(widened.iter().map(|array| array.as_slice().expect("row-major")));
         let direction =
             Context::with_current(|context| Direction::borrowed(context, program, Mode::Run, reverse, &parameters))?;
@@ -106,28 +84,12 @@ impl<T: Real> SequenceRnn<T> {
         parallel_linking: bool,
     ) -> Result<Self> {
         super::simd_level()?;
-        let (inputs, mut aux_inputs) = (fw.weights.ncols(), fw.aux_weights.map(|aux| aux.ncols()));
-        match (&bw, aux_inputs.is_some()) {
-            (Some(bw), has_aux) if bw.aux_weights.is_some() != has_aux => {
-                let (given, missing) = if has_aux { ("fw", "bw") } else { ("bw", "fw") };
-                refuse!(
-                    Argument,
-                    "{given}_aux_weights is given, but {missing}_aux_weights is not. Pass both or neither."
-                )
-            }
-            (_, true) if parallel_linking => {
-                refuse!(Argument, "parallel_linking takes no aux weights, but they are given.")
-            }
-            (None, _) if parallel_linking => refuse!(Argument, "parallel_linking needs a backward direction."),
-            _ => {}
-        }
-        let aux = aux_inputs.unwrap_or(0);
-        let mut directions = vec![fw.packed(0, activation, inputs, aux)?];
-        if let Some(bw) = bw {
-            let reads = if parallel_linking { *aux_inputs.insert(bw.weights.ncols()) } else { inputs };
-            directions.push(bw.packed(1, activation, reads, aux)?);
-        }
-        Ok(Self { directions, inputs, aux_inputs, parallel_linking })
+        let (has_bw, of_fw) = (bw.is_some(), fw.shapes());
+        let sides = [of_fw, bw.as_ref().map_or(of_fw, SequenceRnnWeights::shapes)];
+        let shapes = shapes::SequenceRnn::new(&sides[..1 + usize::from(has_bw)], activation, parallel_linking)?;
+        let mut directions = vec![fw.packed(&shapes.directions[0], false)?];
+        directions.extend(bw.map(|bw| bw.packed(&shapes.directions[1], true)).transpose()?);
+        Ok(Self { directions, shapes })
     }
 
     /// The widths of the one or two outputs.
@@ -146,7 +108,7 @@ impl<T: Real> SequenceRnn<T> {
         states: [Option<ArrayView2<E>>; 2],
         merge_outputs: bool,
     ) -> Result<SequenceRnnOutput<E, D>> {
-        layout.rows("input", input.view(), self.inputs)?;
+        layout.rows("input", input.view(), self.shapes.directions[0].inputs)?;
         let zeros = |width| {
             let mut shape = input.raw_dim();
             shape[input.ndim() - 1] = width;
@@ -167,18 +129,9 @@ impl<T: Real> SequenceRnn<T> {
         states: [Option<ArrayView2<E>>; 2],
         mut outputs: Vec<ArrayViewMut<E, D>>,
     ) -> Result<(Array2<E>, Option<Array2<E>>)> {
-        let input = Source::new("input", input.view(), layout, self.inputs)?;
-        let aux = match (&aux_input, self.aux_inputs) {
-            (Some(aux), Some(width)) => Some(Source::new("aux_input", aux.view(), layout, width)?),
-            (None, None) => None,
-            (Some(_), None) => refuse!(
-                Argument => AuxWeights, "aux_input is given, but no aux weights."
-            ),
-            (None, Some(_)) => {
-                let reader = if self.parallel_linking { "parallel_linking needs" } else { "the aux weights need" };
-                refuse!(Argument, "aux_input is missing, but {reader} it.")
-            }
-        };
+        let input = Source::new("input", input.view(), layout, self.shapes.directions[0].inputs)?;
+        let aux = self.shapes.aux_input(aux_input.as_ref())?;
+        let aux = aux.map(|(aux, width)| Source::new("aux_input", aux.view(), layout, width)).transpose()?;
         let mut states = self.initial_states(states, layout.batch())?;
         let widths = self.output_sizes(outputs.len() == 1);
         if outputs.len() != widths.len() {
@@ -197,7 +150,7 @@ impl<T: Real> SequenceRnn<T> {
         // Without an aux input, the second is never read.
         let both = [&input, aux.as_ref().unwrap_or(&input)].map(|source| Input::Rows(source.placed()));
         let inputs = match aux {
-            Some(_) if self.parallel_linking => [&both[..1], &both[1..]],
+            Some(_) if self.shapes.parallel_linking => [&both[..1], &both[1..]],
             Some(_) => [&both[..]; 2],
             None => [&both[..1]; 2],
         };
@@ -224,29 +177,18 @@ impl<T: Real> SequenceRnn<T> {
         given: [Option<ArrayView2<E>>; 2],
         batch: usize,
     ) -> Result<Vec<Array2<T>>> {
-        if self.directions.len() == 1 && given[1].is_some() {
-            refuse!(Argument, "bw_hidden_state is given, but there is no backward direction.");
-        }
-        let state = |((direction, given), name): ((&Direction<T>, Option<ArrayView2<E>>), &str)| {
-            let expected = [batch, units(direction)];
-            let Some(given) = given else { return filled(expected, T::zero()) };
-            if given.shape() != expected {
-                refuse!(
-                    Shape,
-                    "{name}_hidden_state has shape {:?}, but must be {expected:?} (batch, units).",
-                    given.shape()
-                );
-            }
-            mapped(given, E::widen)
+        self.shapes.check_states(given.each_ref().map(|state| state.as_ref().map(|state| state.shape())), batch)?;
+        let state = |(direction, given): (&Direction<T>, Option<ArrayView2<E>>)| {
+            given.map_or_else(|| filled([batch, units(direction)], T::zero()), |given| mapped(given, E::widen))
         };
-        self.directions.iter().zip(given).zip(SIDES).map(state).collect()
+        self.directions.iter().zip(given).map(state).collect()
     }
 }
 
 impl<T: Real> fmt::Debug for SequenceRnn<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SequenceRnn")
-            .field("inputs", &self.inputs)
+            .field("inputs", &self.shapes.directions[0].inputs)
             .field("units", &self.output_sizes(false))
             .finish_non_exhaustive()
     }

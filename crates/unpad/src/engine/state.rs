@@ -3,8 +3,8 @@
 use ndarray::{Array3, ArrayViewMut2, ArrayViewMut3, Ix2, Ix3};
 use unpad_kernels::ViewMut;
 use unpad_model::Plain;
+use unpad_model::shapes::check_state;
 
-use crate::error::refuse;
 use crate::memory::{filled, mapped};
 use crate::{Real, Result, Stack};
 
@@ -64,25 +64,8 @@ impl<T: Real> State<T> {
 
     /// Checks that it is a state of `stack` for `batch` sequences.
     pub(super) fn check(&self, stack: &Stack<impl Plain>, batch: usize, batch_first: bool) -> Result<()> {
-        let (h, c) = shapes(stack, batch, batch_first);
-        match (&self.c, c) {
-            (None, Some(_)) => refuse!(Shape, "the state is only h, but an LSTM's is a pair (h, c)."),
-            (Some(_), None) => refuse!(Shape, "the state is a pair (h, c), but only an LSTM has a c."),
-            _ => {}
-        }
         let axes = if batch_first { "batch, layers * directions" } else { "layers * directions, batch" };
-        for (name, array, expected) in
-            [("h", &self.h, h)].into_iter().chain(self.c.iter().zip(c).map(|(a, c)| ("c", a, c)))
-        {
-            if array.shape() != expected {
-                refuse!(
-                    Shape,
-                    "the state's {name} has shape {:?}, but must be {expected:?} ({axes}, width).",
-                    array.shape()
-                );
-            }
-        }
-        Ok(())
+        check_state(self.h.shape(), self.c.as_ref().map(Array3::shape), shapes(stack, batch, batch_first), axes)
     }
 
     pub(super) fn checked(

@@ -85,9 +85,7 @@ pub fn rearrange_into<T: Copy + Send + Sync, D: Dimension, E: Dimension>(
     padding: Padding<T>,
     output: ArrayViewMut<T, E>,
 ) -> Result<()> {
-    if matches!(padding, Padding::Left(_)) && from.mask().or(to.mask()).is_some() {
-        refuse!(Argument, "the padding is on the left, but a layout has a mask, which says where it is.");
-    }
+    unpad_model::shapes::check_side(matches!(padding, Padding::Left(_)), from, to)?;
     let output = output_slice(output, &rearranged_shape(input.shape(), from, to)?)?;
     copy_batch(input.into_dyn(), from, to, padding, output)
 }
