@@ -32,7 +32,9 @@ def nested():
     words = keras.Input((None,), dtype="int32")
     both = layers.Bidirectional(layers.LSTM(4, return_sequences=True, recurrent_dropout=0.2, seed=1))
     encoder = keras.Sequential([layers.Embedding(20, 3, mask_zero=True), both])
-    frozen = layers.GRU(5, return_sequences=True, trainable=False, kernel_initializer="ones", recurrent_initializer="identity")
+    frozen = layers.GRU(
+        5, return_sequences=True, trainable=False, kernel_initializer="ones", recurrent_initializer="identity"
+    )
     return randomise(keras.Model(words, Head()(frozen(encoder(words)))))
 
 

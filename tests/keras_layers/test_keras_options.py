@@ -75,7 +75,12 @@ def test_what_is_masked_reaches_nothing():
 
 @pytest.mark.parametrize(
     ("kind", "merge_mode", "return_sequences", "mask"),
-    [("lstm", "concat", True, MASK), ("lstm", "mul", False, None), ("gru", None, True, None), ("gru", "ave", False, MASK)],
+    [
+        ("lstm", "concat", True, MASK),
+        ("lstm", "mul", False, None),
+        ("gru", None, True, None),
+        ("gru", "ave", False, MASK),
+    ],
 )
 def test_both_directions(kind, merge_mode, return_sequences, mask):
     layer = layers.Bidirectional(KINDS[kind](5, return_sequences=return_sequences, return_state=True), merge_mode)

@@ -157,7 +157,9 @@ SMOOTH = {
     "sub": lambda a, b, w: (1 - a) - (w.v - b) - torch.rsub(a, b, alpha=2) + a.sub(w.given, alpha=-2),
     "mul": lambda a, b, w: 2 * a * b * w.given * w.each + w.s * a[:, :1] * w.u,
     "div": lambda a, b, w: a / positive(b) + 2 / positive(a) + w.v / positive(b) / 3 + positive(a).reciprocal(),
-    "powers": lambda a, b, w: sum(positive(a) ** p for p in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7)) / 9 + b**4 + b.square(),
+    "powers": lambda a, b, w: (
+        sum(positive(a) ** p for p in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7)) / 9 + b**4 + b.square()
+    ),
     "exponents": lambda a, b, w: 2**a + positive(a) ** b.tanh() + torch.pow(positive(w.v), b) + positive(a) ** w.s,
     "roots": lambda a, b, w: positive(a).sqrt() - torch.rsqrt(positive(b)),
     "exp": lambda a, b, w: a.exp() + b.expm1() + a.exp2() + torch.logaddexp(a, b),

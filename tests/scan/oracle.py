@@ -50,7 +50,11 @@ def assert_same(found, expected, tolerance=1e-9):
     found, expected = tensors(found), tensors(expected)
     assert len(found) == len(expected)
     for ours, theirs in zip(found, expected, strict=True):
-        scale = float(theirs.detach().nan_to_num(0, 0, 0).abs().max()) if theirs.is_floating_point() and theirs.numel() else 0
+        scale = (
+            float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
+            if theirs.is_floating_point() and theirs.numel()
+            else 0
+        )
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * max(scale, 1), equal_nan=True)
 
 

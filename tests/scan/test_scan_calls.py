@@ -46,7 +46,9 @@ def test_padding_may_be_anywhere_and_anything(cell, form, batch_first, reverse):
     turned = (lambda tensor: tensor.transpose(0, 1)) if batch_first else (lambda tensor: tensor)
     lengths = {"list": LENGTHS, "array": np.array(LENGTHS, np.int16), "tensor": torch.tensor(LENGTHS)}.get(form)
     mask, poisoned = turned(real) if form == "mask" else None, x.masked_fill(~real[..., None], torch.nan)
-    state, y = scan(step, h, turned(poisoned), lengths, mask=mask, reverse=reverse, batch_first=batch_first, strict=True)
+    state, y = scan(
+        step, h, turned(poisoned), lengths, mask=mask, reverse=reverse, batch_first=batch_first, strict=True
+    )
     assert y.is_contiguous()
     assert_same_with_gradients((state, turned(y)), loop(step, h, x, real, reverse), [h, x, *weights])
 
@@ -82,7 +84,9 @@ def test_states_inputs_and_outputs_may_be_nested_and_of_any_shape():
     xs = [(normal(5, 5, 2), normal(5, 5)), {"value": normal(5, 5, 3)}]
     state, y = scan(step, init, xs, LENGTHS, strict=True)
     assert type(state["memory"]) is Memory and y[1][0].shape == (5, 5, 2, 3) and y[1][2] is None
-    expected = loop(lambda *a: (lambda s, y: ({key: s[key] for key in init}, y))(*step(*a)), init, xs, real_steps(LENGTHS, 5))
+    expected = loop(
+        lambda *a: (lambda s, y: ({key: s[key] for key in init}, y))(*step(*a)), init, xs, real_steps(LENGTHS, 5)
+    )
     assert_same_with_gradients((state, y), expected, [*init["memory"], *init["old"], *xs[0], xs[1]["value"]])
 
 
@@ -198,12 +202,19 @@ def test_results_may_be_changed_in_place_but_not_what_backward_reads():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)])
 def test_narrower_floats_come_back_as_they_came(dtype, tolerance):
     cell, h, x = nn.GRUCell(3, 20).to(dtype), torch.randn(5, 20).to(dtype), torch.randn(5, 5, 3).to(dtype)
-    check(lambda h, x: (cell(x, h), h.float().square().to(dtype)), h, x, LENGTHS, cell.parameters(), tolerance=tolerance)
+    check(
+        lambda h, x: (cell(x, h), h.float().square().to(dtype)), h, x, LENGTHS, cell.parameters(), tolerance=tolerance
+    )
 
 
 def test_a_sequence_has_the_same_bits_in_any_batch_and_on_any_threads():
     wx, wh, norm = nn.Linear(24, 200), nn.Linear(100, 200), nn.LayerNorm(200)
-    h, x, given, lengths = torch.randn(40, 100), torch.randn(30, 40, 24), torch.randn(40, 200), torch.randint(1, 31, [40])
+    h, x, given, lengths = (
+        torch.randn(40, 100),
+        torch.randn(30, 40, 24),
+        torch.randn(40, 200),
+        torch.randint(1, 31, [40]),
+    )
 
     def run(rows, threads):
         def step(h, x):
@@ -245,7 +256,12 @@ def plain(h, x):
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
-        ((lambda s, x: ((s[0], s[1][:, :3]), x), (H, H), X), {}, ValueError, r"shape of state\[1\], from \[2, 4\] to \[2, 3"),
+        (
+            (lambda s, x: ((s[0], s[1][:, :3]), x), (H, H), X),
+            {},
+            ValueError,
+            r"shape of state\[1\], from \[2, 4\] to \[2, 3",
+        ),
         ((lambda s, x: ({"c": s["h"]}, x), {"h": H}, X), {}, ValueError, r"from state\['h'\] to state\['c'\]"),
         ((lambda h, x: h + x, H, X), {}, TypeError, "returns a tensor, but must return a pair"),
         ((lambda h, x: (h, 1.5), H, X), {}, TypeError, "y is of type float"),

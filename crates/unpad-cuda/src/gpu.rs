@@ -107,7 +107,8 @@ impl Gpu {
         if let Some(values) = array.as_slice_mut().filter(|values| !values.is_empty()) {
             let (to, from) = (values.as_mut_ptr().cast(), tensor.address());
             // SAFETY: both hold the same count of `T`, and the copy is over when the stream is idle.
-            self.device.call(|driver| unsafe { (driver.cuMemcpyDtoHAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
+            self.device
+                .call(|driver| unsafe { (driver.cuMemcpyDtoHAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
             self.synchronize()?;
         }
         Ok(array)
@@ -180,7 +181,8 @@ impl Gpu {
         }
         let (pool, stream, mut address) = (self.device.pool()? as _, self.stream as _, 0);
         // SAFETY: the stream outlives the tensor.
-        self.device.call(|driver| unsafe { (driver.cuMemAllocFromPoolAsync)(&mut address, bytes.max(1), pool, stream) })?;
+        self.device
+            .call(|driver| unsafe { (driver.cuMemAllocFromPoolAsync)(&mut address, bytes.max(1), pool, stream) })?;
         let owner = Allocation { device: self.device, stream: self.stream, address };
         // SAFETY: the owner keeps that many bytes.
         unsafe { Tensor::from_raw(self.device.ordinal, address, dtype, shape.to_vec(), owner) }
@@ -207,7 +209,8 @@ impl Gpu {
             let (to, from) = (tensor.address(), values.as_ptr().cast());
             // SAFETY: the sizes agree. A caller's memory might be pinned, and so be read later; ours is pageable,
             // which the driver has staged when it returns.
-            self.device.call(|driver| unsafe { (driver.cuMemcpyHtoDAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
+            self.device
+                .call(|driver| unsafe { (driver.cuMemcpyHtoDAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
         }
         Ok(tensor)
     }
@@ -224,7 +227,8 @@ impl Gpu {
     pub(crate) fn ones(&self, len: usize) -> Result<Tensor> {
         let (tensor, stream) = (self.allocate(&[len], DType::F32)?, self.stream as _);
         // SAFETY: the range is the tensor.
-        self.device.call(|driver| unsafe { (driver.cuMemsetD32Async)(tensor.address(), 1f32.to_bits(), len, stream) })?;
+        self.device
+            .call(|driver| unsafe { (driver.cuMemsetD32Async)(tensor.address(), 1f32.to_bits(), len, stream) })?;
         Ok(tensor)
     }
 
@@ -251,7 +255,8 @@ impl Gpu {
         }
         let [pitch, bytes] = [out.stride, columns].map(|count| count * size_of::<f32>());
         // SAFETY: those are the rows of `out`, which the caller vouches for.
-        self.device.call(|driver| unsafe { (driver.cuMemsetD2D8Async)(out.address, pitch, 0, bytes, rows, self.stream as _) })
+        self.device
+            .call(|driver| unsafe { (driver.cuMemsetD2D8Async)(out.address, pitch, 0, bytes, rows, self.stream as _) })
     }
 
     /// Returns false if a cooperative grid cannot be resident.

@@ -40,7 +40,16 @@ pub struct Weights {
 impl Weights {
     /// A forward direction with no bias. Set the other fields afterwards.
     pub fn new(cell: Cell, weight_ih: Tensor, weight_hh: Tensor) -> Self {
-        Self { cell, reverse: false, weight_ih, weight_hh, bias_ih: None, bias_hh: None, weight_hr: None, peepholes: None }
+        Self {
+            cell,
+            reverse: false,
+            weight_ih,
+            weight_hh,
+            bias_ih: None,
+            bias_hh: None,
+            weight_hr: None,
+            peepholes: None,
+        }
     }
 
     fn options(&self) -> [Option<&Tensor>; 4] {

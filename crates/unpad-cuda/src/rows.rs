@@ -154,7 +154,9 @@ impl<const N: usize> Tables<N> {
 
         let memory = gpu.upload_owned(Array1::from_vec(draft.0))?;
         let of_batch = [&mut batch.lengths, &mut batch.order, &mut batch.ranks, &mut batch.step_starts];
-        let of_rows = rows.iter_mut().flat_map(|rows| [&mut rows.by_sequence, &mut rows.by_time, &mut rows.places, &mut rows.times]);
+        let of_rows = rows
+            .iter_mut()
+            .flat_map(|rows| [&mut rows.by_sequence, &mut rows.by_time, &mut rows.places, &mut rows.times]);
         for place in of_batch.into_iter().chain(of_rows).filter(|place| **place != 0) {
             *place += memory.address();
         }

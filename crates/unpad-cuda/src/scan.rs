@@ -81,7 +81,8 @@ impl<'a> Scan<'a> {
     pub fn new(program: &Program, parameters: &'a [&'a Tensor], dtype: DType) -> Result<Self> {
         element(dtype)?;
         check_parameters(program, parameters.iter().map(|tensor| tensor.shape()))?;
-        let has_wide_vectors = parameters.iter().any(|tensor| tensor.shape().len() == 1 && tensor.dtype() == DType::F32);
+        let has_wide_vectors =
+            parameters.iter().any(|tensor| tensor.shape().len() == 1 && tensor.dtype() == DType::F32);
         let types = Types { dtype, vectors: if has_wide_vectors { DType::F32 } else { dtype } };
         Ok(Self { plans: Plans::of(program)?, parameters, types, reverse: false })
     }
@@ -92,7 +93,13 @@ impl<'a> Scan<'a> {
     }
 
     /// Runs from `states`, each `[batch, width]`, where `None` is zero. With `record`, it also fills a tape.
-    pub fn forward(&self, gpu: &Gpu, inputs: &ScanInputs, states: &[Option<&Tensor>], record: bool) -> Result<ScanOutput> {
+    pub fn forward(
+        &self,
+        gpu: &Gpu,
+        inputs: &ScanInputs,
+        states: &[Option<&Tensor>],
+        record: bool,
+    ) -> Result<ScanOutput> {
         let layout = inputs.layout;
         self.check(gpu, inputs, "the state ", states)?;
         let plan = self.plans.get(if record { Purpose::Record } else { Purpose::Run }, self.types)?;
@@ -142,7 +149,8 @@ impl<'a> Scan<'a> {
         check_count("gradients of the parameters", wanted.parameters.len(), program.parameters.len())?;
         let kinds: [(_, fn(usize) -> Serves); 3] =
             [(&wanted.inputs, Serves::Output), (&wanted.given, Serves::Given), (&wanted.parameters, Serves::Parameter)];
-        let serves = kinds.into_iter().flat_map(|(flags, kind)| (0..flags.len()).filter(|&index| flags[index]).map(kind));
+        let serves =
+            kinds.into_iter().flat_map(|(flags, kind)| (0..flags.len()).filter(|&index| flags[index]).map(kind));
         let plan = self.plans.get(Purpose::Derivative(serves.collect()), self.types)?;
 
         let run = Run::new(gpu, layout, inputs.resets)?;

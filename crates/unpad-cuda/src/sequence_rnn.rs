@@ -67,7 +67,9 @@ impl SequenceRnn {
         parallel_linking: bool,
     ) -> Result<Self> {
         let (dtype, sides) = (fw.weights.dtype(), [fw, bw]);
-        let of_sides = sides.each_ref().map(|side| (side.required().map(Tensor::shape), side.aux_weights.as_ref().map(Tensor::shape)));
+        let of_sides = sides
+            .each_ref()
+            .map(|side| (side.required().map(Tensor::shape), side.aux_weights.as_ref().map(Tensor::shape)));
         let shapes = shapes::SequenceRnn::new(&of_sides, activation, parallel_linking)?;
         let plan = |side: usize| {
             let name = format!("a {} weight", shapes::SequenceRnn::SIDES[side]);

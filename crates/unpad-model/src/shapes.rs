@@ -162,9 +162,14 @@ impl SequenceRnn {
         match (sides.get(1), aux_inputs.is_some()) {
             (Some((_, bw_aux)), has_aux) if bw_aux.is_some() != has_aux => {
                 let (given, missing) = if has_aux { ("fw", "bw") } else { ("bw", "fw") };
-                refuse!(Argument, "{given}_aux_weights is given, but {missing}_aux_weights is not. Pass both or neither.")
+                refuse!(
+                    Argument,
+                    "{given}_aux_weights is given, but {missing}_aux_weights is not. Pass both or neither."
+                )
             }
-            (_, true) if parallel_linking => refuse!(Argument, "parallel_linking takes no aux weights, but they are given."),
+            (_, true) if parallel_linking => {
+                refuse!(Argument, "parallel_linking takes no aux weights, but they are given.")
+            }
             (None, _) if parallel_linking => refuse!(Argument, "parallel_linking needs a backward direction."),
             _ => {}
         }

@@ -15,6 +15,7 @@ mod openmp;
 mod operators;
 mod program;
 mod rnn;
+mod scan;
 mod sequence_rnn;
 mod streams;
 mod tensor;
@@ -64,6 +65,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<streams::Streams>()?;
     module.add_function(wrap_pyfunction!(train::forward, module)?)?;
     module.add_function(wrap_pyfunction!(train::backward, module)?)?;
+    module.add_function(wrap_pyfunction!(scan::scan_forward, module)?)?;
+    module.add_function(wrap_pyfunction!(scan::scan_backward, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::connect_pytorch, module)?)?;
     module.add_function(wrap_pyfunction!(files::load, module)?)?;
     module.add_function(wrap_pyfunction!(files::inspect, module)?)?;

@@ -11,7 +11,7 @@ use pyo3::types::{PyCapsule, PyType};
 use pyo3::{ffi, intern};
 use unpad::half::{bf16, f16};
 use unpad::ndarray::{Array, ArrayViewD, ArrayViewMutD, CowArray, Dimension, IxDyn, ShapeBuilder};
-use unpad::{Element, Real};
+use unpad::{Element, Precision, Real};
 use unpad_kernels::Buffer;
 use unpad_model::memory::{filled, mapped};
 
@@ -82,6 +82,55 @@ impl Float {
             _ => Self::F32,
         }
     }
+}
+
+/// A type in which the engine reads weights.
+pub trait Weight: Element {
+    /// The elements of `tensor`: its own, if they have this type.
+    fn of<'a>(tensor: &'a Tensor) -> PyResult<CowArray<'a, Self, IxDyn>>;
+}
+
+macro_rules! weights {
+    (converted: $($real:ty),*; exact: $($half:ty = $float:ident),*) => {
+        $(impl Weight for $real {
+            fn of<'a>(tensor: &'a Tensor) -> PyResult<CowArray<'a, Self, IxDyn>> {
+                tensor.values()
+            }
+        })*
+        $(impl Weight for $half {
+            fn of<'a>(tensor: &'a Tensor) -> PyResult<CowArray<'a, Self, IxDyn>> {
+                if tensor.float != Float::$float {
+                    return Err(PyBufferError::new_err("the weights differ in dtype"));
+                }
+                // SAFETY: the type was just checked.
+                Ok(unsafe { tensor.view() }.into())
+            }
+        })*
+    };
+}
+weights!(converted: f32, f64; exact: f16 = F16, bf16 = Bf16);
+
+/// Evaluates `$body` with `$T` as f64 if `$is_f64`, else as f32, and `$W` as the type in which to read `$weights`.
+macro_rules! by_weights {
+    ($is_f64:expr, $weights:expr, $T:ident, $W:ident => $body:expr) => {
+        match $weights.iter().map(|weight| weight.float).reduce(Float::promoted) {
+            _ if $is_f64 => by_weights!($T = f64, $W = f64 => $body),
+            Some(Float::F16) => by_weights!($T = f32, $W = unpad::half::f16 => $body),
+            Some(Float::Bf16) => by_weights!($T = f32, $W = unpad::half::bf16 => $body),
+            _ => by_weights!($T = f32, $W = f32 => $body),
+        }
+    };
+    ($T:ident = $real:ty, $W:ident = $weight:ty => $body:expr) => {{
+        type $T = $real;
+        type $W = $weight;
+        $body
+    }};
+}
+pub(crate) use by_weights;
+
+/// The precision of products that do or do not round their operands to bf16.
+pub fn precision(rounds: bool) -> Precision {
+    if rounds { Precision::FastBf16 } else { Precision::Full }
 }
 
 /// A type of arithmetic, with its conversions from and to the types that are no wider than f32.
@@ -162,7 +211,8 @@ pub fn describe(object: &Bound<PyAny>) -> PyResult<Option<Description>> {
 impl<'py> Tensor<'py> {
     /// `None` if only a copy of `object` could be read.
     fn in_place(object: Bound<'py, PyAny>) -> PyResult<Option<Self>> {
-        let Some(Description { data, device, rank, data_type, shape, strides, byte_offset }) = describe(&object)? else {
+        let Some(Description { data, device, rank, data_type, shape, strides, byte_offset }) = describe(&object)?
+        else {
             return Ok(None);
         };
         let floats = [Float::F32, Float::F64, Float::Bf16, Float::F16];

@@ -7,14 +7,14 @@ use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use unpad::ndarray::{Array3, ArrayBase, Axis, CowArray, Dimension, IxDyn, RawData};
-use unpad::{Activation, Batch, Cell, Gradients, Stack, State, TapeView, Weights};
+use unpad::{Activation, Batch, Cell, Gradients, InPlace, Stack, State, TapeView, Weights};
 use unpad_model::layout::Placement;
 use unpad_model::memory::{mapped, row_major};
 
 use crate::convert::*;
 use crate::layout::Layout;
 use crate::rnn::Rnn;
-use crate::tensor::{Compute, Float, NewTensor, Tensor};
+use crate::tensor::{Compute, Float, NewTensor, Tensor, Weight, by_weights, precision};
 
 /// PyTorch's `mode`, the layers and the directions.
 #[derive(FromPyObject)]
@@ -23,9 +23,11 @@ pub struct Structure(PyBackedStr, usize, usize);
 /// The cell, whether it runs in reverse, `weight_ih` and `weight_hh`, and `bias_ih`, `bias_hh` and `weight_hr`.
 pub type Direction<W> = (Cell, bool, [W; 2], [Option<W>; 3]);
 
-/// The structure, the layout and the resets. Without a layout the call is a cell's: its tensors lack their first axis.
+/// The structure, the layout, the resets, and whether products round their operands to bf16.
+///
+/// Without a layout the call is a cell's: its tensors lack their first axis.
 #[derive(FromPyObject)]
-pub struct Run<'py>(Structure, Option<Bound<'py, Layout>>, Option<PyReadonlyArrayDyn<'py, bool>>);
+pub struct Run<'py>(Structure, Option<Bound<'py, Layout>>, Option<PyReadonlyArrayDyn<'py, bool>>, bool);
 
 impl Structure {
     /// PyTorch's flat list of weights, or of something for each, by direction.
@@ -51,26 +53,26 @@ impl Structure {
         }))
     }
 
-    fn stack<'a, T: Compute>(&self, tensors: &'a [Tensor]) -> PyResult<Stack<'a, T>> {
-        fn values<'a, T: Compute, D: Dimension>(tensor: &'a Tensor) -> PyResult<CowArray<'a, T, D>> {
-            ranked("a weight", tensor.values()?)
+    fn stack<'a, W: Weight>(&self, tensors: &'a [Tensor]) -> PyResult<Stack<'a, W>> {
+        fn values<'a, W: Weight, D: Dimension>(tensor: &'a Tensor) -> PyResult<CowArray<'a, W, D>> {
+            ranked("a weight", W::of(tensor)?)
         }
         let all = self.directions(Vec::from_iter(tensors))?.map(|(cell, reverse, [ih, hh], [bias_ih, bias_hh, hr])| {
-            let mut weights = Weights::new(cell, values(ih)?, values(hh)?);
+            let mut weights = Weights::of_elements(cell, values(ih)?, values(hh)?);
             weights.reverse = reverse;
             weights.bias_ih = bias_ih.map(values).transpose()?;
             weights.bias_hh = bias_hh.map(values).transpose()?;
             weights.weight_hr = hr.map(values).transpose()?;
             Ok(weights)
         });
-        Stack::new(all.collect::<PyResult<_>>()?).raise()
+        Stack::of_elements(all.collect::<PyResult<_>>()?).raise()
     }
 }
 
 /// Where a call's weights are.
-enum Source<'a, T: 'static> {
+enum Source<'a, 'w, T: 'static, W> {
     Frozen(&'a unpad::Rnn<T>),
-    Borrowed(Stack<'a, T>),
+    Borrowed(InPlace<'a, 'w, W>),
 }
 
 /// A [`Run`] on an input.
@@ -141,10 +143,14 @@ pub fn forward<'py>(
         return Err(PyBufferError::new_err("the tensors differ in dtype"));
     }
     let opened = Opened::new(&run, &x)?;
-    by_real!(floats().fold(x.float, Float::promoted) == Float::F64, T => {
+    by_weights!(floats().fold(x.float, Float::promoted) == Float::F64, weights, T, W => {
+        let stack;
         let source = match frozen {
             Some(rnn) if !record => Source::Frozen(rnn.computing_in::<T>()?),
-            _ => Source::Borrowed(run.0.stack::<T>(&weights)?),
+            _ => {
+                stack = run.0.stack::<W>(&weights)?;
+                Source::Borrowed(stack.in_place().with_precision(precision(run.3)).raise()?)
+            }
         };
         let (zeros, width) = match &source {
             Source::Frozen(rnn) => (rnn.zero_state(opened.layout.batch()), rnn.stack().output_size()),
@@ -201,12 +207,13 @@ pub fn backward<'py>(
     let opened = Opened::new(&run, &x)?;
     let (wants_x, wants_state, wants_weights) = wanted;
     let (from_output, from_state) = incoming.split_at(usize::from(!opened.is_cell).min(incoming.len()));
-    by_real!(tape.float == Float::F64, T => {
+    by_weights!(tape.float == Float::F64, weights, T, W => {
         // A hook on saved tensors may have returned any strides.
         let tape = row_major(tape.values::<T>()?).raise()?;
         let tape = TapeView::new(tape.as_slice().expect("row-major"), &opened.layout);
         let tape = run.2.iter().fold(tape, |tape, mask| tape.with_resets(mask.as_array()));
-        let stack = run.0.stack::<T>(&weights)?;
+        let stack = run.0.stack::<W>(&weights)?;
+        let stack = stack.in_place().with_precision(precision(run.3)).raise()?;
         let values = wants_weights.contains(&true).then(|| x.values::<T>()).transpose()?;
         let from_output = from_output.iter().flatten().next().map(Tensor::values::<T>).transpose()?;
         let zeros = stack.zero_state(opened.layout.batch()).raise()?;

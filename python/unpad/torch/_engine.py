@@ -22,6 +22,8 @@ class Run(NamedTuple):
     layout: _native.Layout | None
     """None for a cell."""
     reset: Array | None
+    rounds: bool = False
+    """Products round their operands to bf16."""
 
 
 class Wanted(NamedTuple):

@@ -17,7 +17,8 @@ use crate::sweep::persistent::Geometry;
 #[path = "../../tests/emulated/programs.rs"]
 mod programs;
 
-const A100: (i32, Limits) = (80, Limits { processors: 108, shared_bytes: 163 << 10, reserved_bytes: 1 << 10, cooperative: true });
+const A100: (i32, Limits) =
+    (80, Limits { processors: 108, shared_bytes: 163 << 10, reserved_bytes: 1 << 10, cooperative: true });
 const H100: (i32, Limits) = (90, Limits { processors: 132, shared_bytes: 227 << 10, ..A100.1 });
 
 /// Each must compile with no warning, and keep its arrays in registers: a few words of stack at most.
@@ -63,7 +64,8 @@ fn operators_compile() {
 
 #[test]
 fn a_sample_of_programs_compiles_forward_and_backward() {
-    let coupled = Cell::Lstm(Lstm { clip: Some(3.0), input_forget: true, output: Activation::Softsign, ..Lstm::default() });
+    let coupled =
+        Cell::Lstm(Lstm { clip: Some(3.0), input_forget: true, output: Activation::Softsign, ..Lstm::default() });
     let projected = Signature { projection: Some(5), peepholes: true, ..layer(coupled, 300) };
     let sample = (0..programs::COVERING_SEEDS).map(programs::random).chain([projected.program().unwrap()]);
     for (index, program) in sample.enumerate() {

@@ -65,7 +65,9 @@ impl Gpu {
         let (&[rows, width], dtype) = (table.shape(), table.dtype()) else {
             refuse!(Shape, "the table has shape {:?}, but must have two axes (rows, width).", table.shape());
         };
-        let Some(float) = FLOATS.iter().position(|&(float, _)| float == dtype) else { refuse!(Argument, "the table is {dtype}, but must hold floats.") };
+        let Some(float) = FLOATS.iter().position(|&(float, _)| float == dtype) else {
+            refuse!(Argument, "the table is {dtype}, but must hold floats.")
+        };
         if !matches!(input.dtype(), DType::I32 | DType::I64) {
             refuse!(Argument, "the input is {}, but indices must be int32 or int64.", input.dtype());
         }
@@ -103,11 +105,7 @@ impl Gpu {
                 refuse!(Index, "the indices changed while they were being checked.");
             }
             if let Some(claims) = &claims {
-                self.for_each(
-                    rescale()?,
-                    count * WARP,
-                    Arguments { flags: claims.address(), ..arguments }.words(),
-                )?;
+                self.for_each(rescale()?, count * WARP, Arguments { flags: claims.address(), ..arguments }.words())?;
             }
             self.for_each(lookups[1], count * words, Arguments { width: words as i64, ..arguments }.words())?;
             if rescaling.is_some() && !in_place {

@@ -149,7 +149,7 @@ impl Plan {
             slots_width: width(Array::Slots),
             tape_width: pass.tape,
             module: OnceLock::new(),
-persistent: Mutex::default(),
+            persistent: Mutex::default(),
             recurrence: None,
         };
         plan.recurrence = Recurrence::of(&plan);

@@ -111,7 +111,8 @@ impl Rewriter<'_> {
     /// Where the latest map has the value of `columns`, with the start that it may lack.
     fn completed(&mut self, columns: Columns) -> Columns {
         let Some(&(out, start)) = self.addends.iter().find(|&&(out, _)| contains(out, columns)) else { return columns };
-        let addend = self.completed(Columns { start: start.start + columns.start - out.start, width: columns.width, ..start });
+        let addend =
+            self.completed(Columns { start: start.start + columns.start - out.start, width: columns.width, ..start });
         let sum = self.fresh(Array::Temporaries, columns.width);
         let (op, serves) = (Op::Apply(Function::Add), Serves::Several);
         self.draft().instructions.push(Instruction { op, reads: vec![columns, addend], writes: vec![sum], serves });

@@ -217,7 +217,10 @@ impl Writer<'_> {
         let mut text = format!("KERNEL({name}, 1) {{\n");
         if flow.is_flat() {
             let width = flow.width();
-            put!(text, "FOR_EACH(item, a.rows * {width}) {{\nconst i64 row = item / {width}, c = item % {width};\n{token}");
+            put!(
+                text,
+                "FOR_EACH(item, a.rows * {width}) {{\nconst i64 row = item / {width}, c = item % {width};\n{token}"
+            );
             for each in flow.loops() {
                 put!(text, "if (c < {}) {{\n{}}}", each.width, self.body(each));
             }

@@ -192,7 +192,8 @@ impl<'a> Run<'a> {
 
     /// The bytes of the slots, the operands, the two buffers of states, the rounded states and the spill of `plan`.
     fn scratch_bytes(&self, plan: &Plan) -> Result<[usize; 6]> {
-        let (tokens, batch, wide, own) = (self.layout.tokens(), self.layout.batch(), size_of::<f32>(), plan.dtype.size());
+        let (tokens, batch, wide, own) =
+            (self.layout.tokens(), self.layout.batch(), size_of::<f32>(), plan.dtype.size());
         let states = byte_count(&[batch, plan.states_width()], wide)?;
         Ok([
             byte_count(&[tokens, plan.slots_width], wide)?,

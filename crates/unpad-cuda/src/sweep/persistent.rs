@@ -185,9 +185,13 @@ impl Geometry {
 pub(super) unsafe fn run(run: &Run, sweeps: &[Sweep]) -> Result<bool> {
     let (gpu, limits, schedule) = (run.gpu, run.gpu.limits(), run.layout.schedule());
     let (plan, directions) = (sweeps[0].plan, sweeps.len());
-    let Some(recurrence) = plan.recurrence.as_ref().filter(|_| run.marks.is_none() && schedule.batch() > 0) else { return Ok(false) };
+    let Some(recurrence) = plan.recurrence.as_ref().filter(|_| run.marks.is_none() && schedule.batch() > 0) else {
+        return Ok(false);
+    };
     let geometry = Geometry::choose(recurrence, directions, limits);
-    let Some(geometry) = geometry.filter(|one| one.pays(schedule, directions, plan.dtype, limits)) else { return Ok(false) };
+    let Some(geometry) = geometry.filter(|one| one.pays(schedule, directions, plan.dtype, limits)) else {
+        return Ok(false);
+    };
 
     let (slices, (teams, capacity)) = (geometry.slices(), geometry.deal(schedule.batch(), directions, limits));
     let mut arguments = Teams { capacity: capacity as i64, ..Teams::default() };

@@ -48,7 +48,9 @@ fn as_one_product(products: &[Product], hidden: usize) -> Option<Vec<&Product>> 
 
 impl Recurrence {
     pub fn of(plan: &Plan) -> Option<Self> {
-        let [step] = Vec::from_iter(plan.phases.iter().filter(|phase| phase.stage != Stage::Before))[..] else { return None };
+        let [step] = Vec::from_iter(plan.phases.iter().filter(|phase| phase.stage != Stage::Before))[..] else {
+            return None;
+        };
         let flow = step.flow.as_ref().filter(|flow| flow.is_flat() && step.stage == Stage::Step)?;
         let [map] = &flow.levels[0].loops[..] else { return None };
         let is_plain = map.picks().next().is_none() && plan.reductions.is_empty();

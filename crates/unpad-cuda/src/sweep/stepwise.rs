@@ -147,7 +147,8 @@ pub(super) unsafe fn steps(run: &Run, sweep: &Sweep) -> Result<()> {
     let widest = sweep.plan.states.iter().map(Range::len).max().unwrap_or(0);
     // A mark cuts the boundary before its time, whichever way that is crossed. Time 0 only has one, to the initial
     // state, in the forward direction.
-    let boundary = |time: usize| (time < schedule.steps() && (time > 0 || !sweep.reverse)).then(|| schedule.step_rows(time));
+    let boundary =
+        |time: usize| (time < schedule.steps() && (time > 0 || !sweep.reverse)).then(|| schedule.step_rows(time));
     let marks = run.marks.as_ref().map_or(0, |marks| marks.tensor().address());
     let buffers = [sweep.head.state, sweep.head.next];
 

@@ -80,10 +80,16 @@ pub struct Launch {
 /// This thread's launches since the last call, of those whose name contains `part`. The others are forgotten.
 pub fn launches(part: &str) -> Vec<Launch> {
     // SAFETY: that is the function's signature, and its text lasts until this thread calls it again.
-    let text = unsafe { CStr::from_ptr(LIBRARIES[0].get::<extern "C" fn() -> *const c_char>("emulator_take_launches").unwrap()()) };
+    let text = unsafe {
+        CStr::from_ptr(LIBRARIES[0].get::<extern "C" fn() -> *const c_char>("emulator_take_launches").unwrap()())
+    };
     let launch = |line: &str| {
         let [name, x, y, cooperative] = Vec::from_iter(line.split(' '))[..] else { panic!("{line}") };
-        Launch { name: name.to_owned(), blocks: [x, y].map(|count| count.parse().unwrap()), cooperative: cooperative == "true" }
+        Launch {
+            name: name.to_owned(),
+            blocks: [x, y].map(|count| count.parse().unwrap()),
+            cooperative: cooperative == "true",
+        }
     };
     text.to_str().unwrap().lines().map(launch).filter(|launch| launch.name.contains(part)).collect()
 }

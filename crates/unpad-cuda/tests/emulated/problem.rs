@@ -81,7 +81,18 @@ impl Problem {
     /// One bidirectional layer with biases and an initial state, on a ragged batch.
     pub fn new(cell: Cell, hidden: usize, lengths: &[usize]) -> Self {
         let (layout, directions) = (Layout::concatenated(lengths).unwrap(), &[false, true]);
-        Self { cell, inputs: 5, hidden, projection: None, layers: 1, directions, bias: true, peepholes: false, state: true, layout }
+        Self {
+            cell,
+            inputs: 5,
+            hidden,
+            projection: None,
+            layers: 1,
+            directions,
+            bias: true,
+            peepholes: false,
+            state: true,
+            layout,
+        }
     }
 
     pub fn data<T: Element>(&self) -> Data {

@@ -156,7 +156,8 @@ impl Writer {
             // A sum of products and other terms, which lowering chains.
             _ => {
                 let other = self.pick();
-                let terms = [self.product(value, width), self.operand(width), self.product(other, width), self.vector(width)];
+                let terms =
+                    [self.product(value, width), self.operand(width), self.product(other, width), self.vector(width)];
                 let count = self.rng.usize(2..=4);
                 terms[1..count].iter().fold(terms[0], |sum, &term| self.apply(Add, &[sum, term]))
             }

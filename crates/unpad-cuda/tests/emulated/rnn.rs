@@ -206,7 +206,11 @@ fn arrays_that_do_not_fit_are_refused() {
     refused(stack(vec![gru(&[6, 4], &[6, 3])]), ErrorKind::Weights, "must be [6, 2]");
     refused(stack(vec![gru(&[6, 4], &[7, 2])]), ErrorKind::Weights, "weight_hh_l0 has shape [7, 2]");
     refused(stack(vec![gru(&[6, 4], &[6, 2]), gru(&[6, 4], &[6, 2])]), ErrorKind::Weights, "weight_ih_l1");
-    refused(Rnn::new(&gpu, &Problem::new(Cell::gru(), 2, &[]).data::<f32>().stack, DType::F64), ErrorKind::Unsupported, "float64");
+    refused(
+        Rnn::new(&gpu, &Problem::new(Cell::gru(), 2, &[]).data::<f32>().stack, DType::F64),
+        ErrorKind::Unsupported,
+        "float64",
+    );
     let mut short_bias = gru(&[6, 4], &[6, 2]);
     short_bias.bias_hh = Some(zeros(&[5]));
     refused(stack(vec![short_bias]), ErrorKind::Weights, "bias_hh_l0");

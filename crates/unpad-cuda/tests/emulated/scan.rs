@@ -36,22 +36,35 @@ fn dynamic(arrays: Vec<Array2<f64>>) -> Answer {
 impl Case {
     fn new<T: Element>(program: &Program, layout: &Layout, reverse: bool, rng: &mut Rng) -> Self {
         let (described, rounded) = (description(program), |value| widen(narrow::<T>(value)));
-        let mut rows = |ports: &[Port], count| Vec::from_iter(ports.iter().map(|port| random(rng, (count, port.width), rounded)));
-        let [given, states, from_states] = [&described.given, &described.states, &described.states].map(|ports| rows(ports, layout.batch()));
-        let [inputs, from_outputs] = [&described.inputs, &described.outputs]
-            .map(|ports| Vec::from_iter(rows(ports, layout.tokens()).iter().map(|rows| arranged(rows, layout, f64::NAN))));
+        let mut rows =
+            |ports: &[Port], count| Vec::from_iter(ports.iter().map(|port| random(rng, (count, port.width), rounded)));
+        let [given, states, from_states] =
+            [&described.given, &described.states, &described.states].map(|ports| rows(ports, layout.batch()));
+        let [inputs, from_outputs] = [&described.inputs, &described.outputs].map(|ports| {
+            Vec::from_iter(rows(ports, layout.tokens()).iter().map(|rows| arranged(rows, layout, f64::NAN)))
+        });
         let parameter = |shape: &[usize]| {
             let scale = if let [rows, columns] = *shape { (rows.max(columns) as f64).sqrt() } else { 1.0 };
             random(rng, shape, |value| rounded(value / scale))
         };
         let parameters = described.parameters.iter().map(|each| &each.shape[..]).map(parameter).collect();
-        Self { program: program.clone(), layout: layout.clone(), reverse, parameters, inputs, given, states, from_outputs, from_states }
+        Self {
+            program: program.clone(),
+            layout: layout.clone(),
+            reverse,
+            parameters,
+            inputs,
+            given,
+            states,
+            from_outputs,
+            from_states,
+        }
     }
 
     fn on_cpu(&self) -> Answer {
         let zeros = |arrays: &[ArrayD<f64>]| Vec::from_iter(arrays.iter().map(|array| ArrayD::zeros(array.shape())));
-        let [parameters, inputs, from_outputs] =
-            [&self.parameters, &self.inputs, &self.from_outputs].map(|arrays| Vec::from_iter(arrays.iter().map(|array| array.view())));
+        let [parameters, inputs, from_outputs] = [&self.parameters, &self.inputs, &self.from_outputs]
+            .map(|arrays| Vec::from_iter(arrays.iter().map(|array| array.view())));
         let given = Vec::from_iter(self.given.iter().map(|array| array.view()));
         let scan = unpad::Scan::new(&self.program, &parameters).unwrap().reversed(self.reverse);
         let reads = unpad::ScanInputs::new(&self.layout, &inputs, &given);
@@ -59,7 +72,13 @@ impl Case {
         let (mut outputs, mut states) = (zeros(&self.from_outputs), self.states.clone());
         let mut tape = vec![0.0; scan.tape_len(&self.layout).unwrap()];
         let mut views = Vec::from_iter(states.iter_mut().map(|array| array.view_mut()));
-        scan.forward(&reads, &mut views, &mut Vec::from_iter(outputs.iter_mut().map(|array| array.view_mut())), Some(&mut tape)).unwrap();
+        scan.forward(
+            &reads,
+            &mut views,
+            &mut Vec::from_iter(outputs.iter_mut().map(|array| array.view_mut())),
+            Some(&mut tape),
+        )
+        .unwrap();
 
         let (mut of_parameters, mut of_inputs) = (zeros(&self.parameters), zeros(&self.inputs));
         let (mut of_given, mut of_states) = (self.given.clone(), self.from_states.clone());
@@ -68,7 +87,10 @@ impl Case {
         gradients.inputs = of_inputs.iter_mut().map(|array| Some(array.view_mut())).collect();
         gradients.given = of_given.iter_mut().map(|array| Some(array.view_mut())).collect();
         gradients.states = true;
-        let (incoming, mut views) = (Vec::from_iter(from_outputs.into_iter().map(Some)), Vec::from_iter(of_states.iter_mut().map(|array| array.view_mut())));
+        let (incoming, mut views) = (
+            Vec::from_iter(from_outputs.into_iter().map(Some)),
+            Vec::from_iter(of_states.iter_mut().map(|array| array.view_mut())),
+        );
         scan.backward(&reads, &tape, &incoming, &mut views, &mut gradients).unwrap();
         drop(gradients);
         [outputs, dynamic(states), of_parameters, of_inputs, dynamic(of_given), dynamic(of_states)].concat()
@@ -76,12 +98,17 @@ impl Case {
 
     /// Only every `stride`-th gradient of the parameters, the inputs and the given is asked for. The others are empty.
     fn on_gpu<T: Element + Value>(&self, gpu: &Gpu, resets: Option<&Tensor>, stride: usize) -> Answer {
-        let own = |arrays: &[ArrayD<f64>]| Vec::from_iter(arrays.iter().map(|array| gpu.upload(&array.mapv(narrow::<T>)).unwrap()));
-        let wide = |arrays: &[Array2<f64>]| Vec::from_iter(arrays.iter().map(|array| gpu.upload(&array.mapv(narrow::<f32>)).unwrap()));
+        let own = |arrays: &[ArrayD<f64>]| {
+            Vec::from_iter(arrays.iter().map(|array| gpu.upload(&array.mapv(narrow::<T>)).unwrap()))
+        };
+        let wide = |arrays: &[Array2<f64>]| {
+            Vec::from_iter(arrays.iter().map(|array| gpu.upload(&array.mapv(narrow::<f32>)).unwrap()))
+        };
         let tensors = [own(&self.parameters), own(&self.inputs), own(&dynamic(self.given.clone()))];
         let [parameters, inputs, given] = tensors.each_ref().map(Vec::from_iter);
         let optional = [wide(&self.states), own(&self.from_outputs), wide(&self.from_states)];
-        let [states, from_outputs, from_states] = optional.each_ref().map(|tensors| Vec::from_iter(tensors.iter().map(Some)));
+        let [states, from_outputs, from_states] =
+            optional.each_ref().map(|tensors| Vec::from_iter(tensors.iter().map(Some)));
         let scan = Scan::new(&self.program, &parameters, T::DTYPE).unwrap().reversed(self.reverse);
         let reads = ScanInputs::new(&self.layout, &inputs, &given).with_resets(resets);
 
@@ -89,7 +116,8 @@ impl Case {
         let mut wanted = scan.wanted(false);
         let flags = wanted.parameters.iter_mut().chain(&mut wanted.inputs).chain(&mut wanted.given);
         flags.step_by(stride).for_each(|flag| *flag = true);
-        let (gradients, of_states) = scan.backward(gpu, &reads, &result.tape.unwrap(), &from_outputs, &from_states, &wanted).unwrap();
+        let (gradients, of_states) =
+            scan.backward(gpu, &reads, &result.tape.unwrap(), &from_outputs, &from_states, &wanted).unwrap();
         let download = |tensor: Option<Tensor>| match tensor {
             None => ArrayD::zeros(vec![0]),
             Some(tensor) if tensor.dtype() == DType::F32 => gpu.download::<f32>(&tensor).unwrap().mapv(widen),
@@ -104,9 +132,16 @@ impl Case {
     #[track_caller]
     fn compare(&self, found: &Answer, expected: &Answer, tolerance: f64) {
         assert_eq!(found.len(), expected.len());
-        for (index, (found, expected)) in found.iter().zip(expected).enumerate().filter(|(_, (found, _))| found.shape() != [0]) {
+        for (index, (found, expected)) in
+            found.iter().zip(expected).enumerate().filter(|(_, (found, _))| found.shape() != [0])
+        {
             let (error, scale) = (distance(found, expected), expected.fold(1f64, |most, value| most.max(value.abs())));
-            assert!(error <= tolerance * scale, "array {index} is off by {error} of {scale}\n{:?}\n{}", self.layout, self.program);
+            assert!(
+                error <= tolerance * scale,
+                "array {index} is off by {error} of {scale}\n{:?}\n{}",
+                self.layout,
+                self.program
+            );
         }
     }
 
@@ -124,7 +159,8 @@ fn layouts(rng: &mut Rng) -> Vec<Layout> {
 
 #[test]
 fn random_programs_agree_with_the_cpu_in_values_and_gradients() {
-    let count = std::env::var("UNPAD_CUDA_PROGRAMS").map_or(3 * programs::COVERING_SEEDS, |count| count.parse().unwrap());
+    let count =
+        std::env::var("UNPAD_CUDA_PROGRAMS").map_or(3 * programs::COVERING_SEEDS, |count| count.parse().unwrap());
     for seed in 0..count {
         let (program, mut rng) = (programs::random(seed), Rng::with_seed(seed));
         emulator::seed(seed);
@@ -172,7 +208,8 @@ fn sixteen_bit_programs_are_within_a_few_roundings() {
     let projected = Signature { projection: Some(6), peepholes: true, ..built_in(Cell::lstm(), 11) }.program().unwrap();
     let reset_first = built_in(Cell::Gru(Gru { linear_before_reset: false, ..Gru::default() }), 11).program().unwrap();
     let layouts = layouts(&mut rng);
-    Case::new::<f16>(&normed_cell(7, 12), &layouts[0], true, &mut rng).check::<f16>(&gpu(), 8.0 * f64::from(f16::EPSILON));
+    Case::new::<f16>(&normed_cell(7, 12), &layouts[0], true, &mut rng)
+        .check::<f16>(&gpu(), 8.0 * f64::from(f16::EPSILON));
     Case::new::<f16>(&projected, &layouts[4], false, &mut rng).check::<f16>(&gpu(), 4.0 * f64::from(f16::EPSILON));
     Case::new::<bf16>(&reset_first, &layouts[2], true, &mut rng).check::<bf16>(&gpu(), 4.0 * f64::from(bf16::EPSILON));
 }
@@ -239,22 +276,28 @@ fn a_reset_cuts_a_sequence_in_two() {
 #[test]
 fn a_cell_of_ones_own_runs_in_one_launch_if_it_has_the_shape() {
     let builder = ProgramBuilder::new();
-    let (u, scale, memory, h) = (builder.input("u", 22), builder.given("scale", 11), builder.state("c", 11), builder.state("h", 11));
+    let (u, scale, memory, h) =
+        (builder.input("u", 22), builder.given("scale", 11), builder.state("c", 11), builder.state("h", 11));
     let [gate, candidate] = (u + h.linear(&builder.matrix("hh", 22, 11))).chunks();
     let next = memory * gate.sigmoid() + candidate.tanh() * scale;
     builder.update(memory, next);
     builder.update(h, next.tanh());
     builder.output("y", next);
-    let case = Case::new::<f32>(&builder.finish().unwrap(), &all_forms(&[3, 0, 5], 1)[1], true, &mut Rng::with_seed(10));
+    let case =
+        Case::new::<f32>(&builder.finish().unwrap(), &all_forms(&[3, 0, 5], 1)[1], true, &mut Rng::with_seed(10));
     let expected = case.on_cpu();
     for (gpu, kernel) in [(gpu(), "persistent"), (NO_SHARED_MEMORY.gpu(), "step")] {
         let upload = |array: ArrayD<f64>| gpu.upload(&array.mapv(narrow::<f32>)).unwrap();
-        let all = [case.parameters.clone(), case.inputs.clone(), dynamic(case.given.clone()), dynamic(case.states.clone())];
+        let all =
+            [case.parameters.clone(), case.inputs.clone(), dynamic(case.given.clone()), dynamic(case.states.clone())];
         let [hh, u, scale, memory, h] = &Vec::from_iter(all.concat().into_iter().map(upload))[..] else { panic!() };
         let (parameters, inputs, given) = ([hh], [u], [scale]);
         let scan = Scan::new(&case.program, &parameters, DType::F32).unwrap().reversed(true);
-        let result = scan.forward(&gpu, &ScanInputs::new(&case.layout, &inputs, &given), &[Some(memory), Some(h)], false).unwrap();
-        let found = result.outputs.iter().chain(&result.states).map(|tensor| gpu.download::<f32>(tensor).unwrap().mapv(widen));
+        let result = scan
+            .forward(&gpu, &ScanInputs::new(&case.layout, &inputs, &given), &[Some(memory), Some(h)], false)
+            .unwrap();
+        let found =
+            result.outputs.iter().chain(&result.states).map(|tensor| gpu.download::<f32>(tensor).unwrap().mapv(widen));
         case.compare(&found.collect(), &expected[..3].to_vec(), 1e-5);
         assert!(!launches(kernel).is_empty() && expected[0].slice(s![1, .., ..]).iter().all(|&value| value == 0.0));
     }
@@ -270,10 +313,22 @@ fn arrays_that_do_not_fit_the_program_are_refused() {
     refused(Scan::new(&program, &[&ih, &ih], DType::F32), ErrorKind::Weights, "weight_hh has shape [6, 4]");
     refused(Scan::new(&program, &parameters, DType::F64), ErrorKind::Unsupported, "float64");
     let (scan, reads) = (Scan::new(&program, &parameters, DType::F32).unwrap(), ScanInputs::new(&layout, &inputs, &[]));
-    refused(Scan::new(&program, &parameters, DType::F16).unwrap().forward(&gpu, &reads, &[None], false), ErrorKind::Argument, "weight_ih is float32");
-    refused(scan.forward(&gpu, &ScanInputs::new(&layout, &[&hh], &[]), &[None], false), ErrorKind::Shape, "x has shape [6, 2]");
+    refused(
+        Scan::new(&program, &parameters, DType::F16).unwrap().forward(&gpu, &reads, &[None], false),
+        ErrorKind::Argument,
+        "weight_ih is float32",
+    );
+    refused(
+        scan.forward(&gpu, &ScanInputs::new(&layout, &[&hh], &[]), &[None], false),
+        ErrorKind::Shape,
+        "x has shape [6, 2]",
+    );
     refused(scan.forward(&gpu, &reads, &[], false), ErrorKind::Argument, "0 arrays for the states");
     refused(scan.forward(&gpu, &reads, &[Some(&x)], false), ErrorKind::Shape, "the state h has shape [3, 4]");
     refused(scan.forward(&gpu, &reads.with_resets(Some(&x)), &[None], false), ErrorKind::Argument, "must be bool");
-    refused(scan.backward(&gpu, &reads, &x, &[None], &[None], &scan.wanted(true)), ErrorKind::Shape, "the tape has shape");
+    refused(
+        scan.backward(&gpu, &reads, &x, &[None], &[None], &scan.wanted(true)),
+        ErrorKind::Shape,
+        "the tape has shape",
+    );
 }

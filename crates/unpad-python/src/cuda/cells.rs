@@ -25,10 +25,10 @@ pub fn cuda_layers(
     layout: &Layout,
     state: Vec<Object>,
 ) -> Results {
-    let direction = |(cell, reverse, [weight_ih, weight_hh], [bias_ih, bias_hh, weight_hr])| {
+    let direction = |(cell, reverse, [weight_ih, weight_hh], options): crate::train::Direction<Tensor>| {
         let mut weights = Weights::new(cell, weight_ih, weight_hh);
         weights.reverse = reverse;
-        [weights.bias_ih, weights.bias_hh, weights.weight_hr] = [bias_ih, bias_hh, weight_hr];
+        [weights.bias_ih, weights.bias_hh, weights.weight_hr] = options;
         weights
     };
     let weights = structure.directions(gpu.wrap_all(&weights)?)?.map(direction).collect();

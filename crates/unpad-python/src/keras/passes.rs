@@ -122,7 +122,11 @@ impl Loop {
         }
     }
 
-    fn forward<T: Real + Element<Compute = T>>(&self, call: &Call<T>, mut outputs: Vec<ArrayViewMutD<T>>) -> Result<()> {
+    fn forward<T: Real + Element<Compute = T>>(
+        &self,
+        call: &Call<T>,
+        mut outputs: Vec<ArrayViewMutD<T>>,
+    ) -> Result<()> {
         let finals = outputs.split_off(outputs.len() - call.states.len());
         let finals = finals.into_iter().zip(&call.states).map(|(mut last, initial)| {
             check_shape("an initial state", initial.shape(), last.shape())?;

@@ -42,7 +42,9 @@ class Batch:
         for name, tensor in xs.items():
             if tensor.shape[:2] != self.leading:
                 first = f"{next(iter(xs))} has {list(self.tensors[0].shape)}"
-                raise ArgumentError(f"{name} has shape {list(tensor.shape)}, but {first}: the first two axes must agree.")
+                raise ArgumentError(
+                    f"{name} has shape {list(tensor.shape)}, but {first}: the first two axes must agree."
+                )
         self.steps, self.size = self.leading[::-1] if self.batch_first else self.leading
         # A trace and a transform may have no values to check.
         if not (is_traced() or is_transformed() or self.device.type == "meta"):
@@ -104,7 +106,9 @@ class Batch:
     @cached_property
     def _packed_rows(self) -> Tensor:
         """`[steps, size]`: the row of each real step, once packed. That of another step is any row."""
-        real = torch.ones(self.steps, self.size, dtype=torch.bool, device=self.device) if self.real is None else self.real
+        real = (
+            torch.ones(self.steps, self.size, dtype=torch.bool, device=self.device) if self.real is None else self.real
+        )
         lengths = real.sum(0)
         sizes = (torch.arange(self.steps, device=self.device)[:, None] < lengths).sum(1)
         return ((sizes.cumsum(0) - sizes)[real.cumsum(0) - 1] + self._ranks(lengths)) * real
@@ -145,7 +149,9 @@ class Batch:
     def keep(self) -> None:
         """Readies it for a backward pass, by when the caller may have changed the lengths or let `xs` go."""
         self.tensors = []
-        self.lengths, self.mask = [each.clone() if isinstance(each, Tensor) else copy(each) for each in (self.lengths, self.mask)]
+        self.lengths, self.mask = [
+            each.clone() if isinstance(each, Tensor) else copy(each) for each in (self.lengths, self.mask)
+        ]
         if self.packed is not None:
             self.packed = self.packed._replace(data=self.packed.batch_sizes)
 

@@ -20,7 +20,9 @@ from .tracer import Untraceable, trace
 
 State = TypeVar("State")
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(os.path.dirname(__file__))))
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
+)
 
 
 def explained(error: Exception, step: Callable[..., Any]) -> str:

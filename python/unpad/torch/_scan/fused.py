@@ -76,7 +76,9 @@ def _restored(rows: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tenso
     return shaped if shaped.dtype is dtype else shaped.to(dtype)
 
 
-def run(runner: Runner, trace: Trace, program: Compiled, dtypes: Sequence[torch.dtype], batch: Batch, reverse: bool) -> loop.Results:
+def run(
+    runner: Runner, trace: Trace, program: Compiled, dtypes: Sequence[torch.dtype], batch: Batch, reverse: bool
+) -> loop.Results:
     """The final states, which have these `dtypes`, and the outputs in the form of `xs`."""
     graph = trace.graph
     dtype = torch.float64 if graph.is_wide else torch.float32
@@ -86,7 +88,9 @@ def run(runner: Runner, trace: Trace, program: Compiled, dtypes: Sequence[torch.
     call = _Call(runner, Run(program.program, batch.layout, reverse, graph.is_wide), program, batch)
     if graph.is_differentiated:
         pairs = zip(tensors, program.has_gradient, strict=True)
-        tensors = [tensor if has_gradient or not tensor.requires_grad else tensor.detach() for tensor, has_gradient in pairs]
+        tensors = [
+            tensor if has_gradient or not tensor.requires_grad else tensor.detach() for tensor, has_gradient in pairs
+        ]
     if graph.is_differentiated and any([tensor.requires_grad for tensor in tensors]):
         batch.keep()
         results = _Scan.apply(call, *tensors)

@@ -24,7 +24,9 @@ def _steps(
         if real is not None:
             marks = real[time]
             if any(y.shape[:1] != marks.shape for y in ys):
-                raise ArgumentError(f"the step's outputs have shapes {[list(y.shape) for y in ys]}, but each must have a row for each of the {len(marks)} sequences.")
+                raise ArgumentError(
+                    f"the step's outputs have shapes {[list(y.shape) for y in ys]}, but each must have a row for each of the {len(marks)} sequences."
+                )
             unused += [each.detach().masked_fill(beside(marks, each), 0).sum() for each in (*updates, *ys)]
             updates = [torch.where(beside(marks, new), new, old) for new, old in zip(updates, states, strict=True)]
             ys = [y.masked_fill(beside(~marks, y), 0) for y in ys]

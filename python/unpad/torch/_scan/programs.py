@@ -131,7 +131,9 @@ def compiled(trace: Trace) -> Compiled:
     constants: tuple[float | None, ...] = tuple(numbers)
     if found is not None:
         pairs = zip(found.constants, numbers, strict=True)
-        constants = tuple([old if old is not None and (old == new != 0 or _is_same(old, new)) else None for old, new in pairs])
+        constants = tuple(
+            [old if old is not None and (old == new != 0 or _is_same(old, new)) else None for old, new in pairs]
+        )
     if found is None or constants != found.constants:
         found = _compile(structure, constants)
         place[:] = [found]

@@ -16,6 +16,8 @@ class Run(NamedTuple):
     reverse: bool
     is_wide: bool
     """The arithmetic and all results are float64, and otherwise float32."""
+    rounds: bool = False
+    """Products round their operands to bf16."""
 
 
 class Runner(Protocol):
@@ -32,7 +34,12 @@ class Runner(Protocol):
         """The final states, the outputs, and the tape if `record`."""
 
     def backward(
-        self, run: Run, tensors: Sequence[Tensor], tape: Tensor, incoming: Sequence[Tensor | None], wanted: Sequence[bool]
+        self,
+        run: Run,
+        tensors: Sequence[Tensor],
+        tape: Tensor,
+        incoming: Sequence[Tensor | None],
+        wanted: Sequence[bool],
     ) -> list[Tensor | None]:
         """The gradients of the `tensors` that are `wanted`, from those of the final states and the outputs."""
 
@@ -45,7 +52,12 @@ class _Cpu:
         return profiled("scan", _native.scan_forward, run, tensors, record, torch.get_num_threads())
 
     def backward(
-        self, run: Run, tensors: Sequence[Tensor], tape: Tensor, incoming: Sequence[Tensor | None], wanted: Sequence[bool]
+        self,
+        run: Run,
+        tensors: Sequence[Tensor],
+        tape: Tensor,
+        incoming: Sequence[Tensor | None],
+        wanted: Sequence[bool],
     ) -> list[Tensor | None]:
         threads = torch.get_num_threads()
         return profiled("scan_backward", _native.scan_backward, run, tensors, tape, incoming, wanted, threads)

@@ -42,7 +42,9 @@ class FlatStep:
         updates = trees.matching(returned[0], "state", self.states)
         for name, old, new in zip(self.states, states, updates, strict=True):
             if new.shape != old.shape:
-                raise ArgumentError(f"the step changes the shape of {name}, from {list(old.shape)} to {list(new.shape)}.")
+                raise ArgumentError(
+                    f"the step changes the shape of {name}, from {list(old.shape)} to {list(new.shape)}."
+                )
         if self.outputs is None:
             self._y, self.outputs = returned[1], trees.leaves(returned[1], "y")
             return updates, list(self.outputs.values())

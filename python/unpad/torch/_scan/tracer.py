@@ -74,7 +74,9 @@ class _Tracer(TorchFunctionMode):
         except Untraceable:
             raise
         except Exception as error:
-            reason = str(error) if isinstance(error, Unsupported) else f"has no fused form with these arguments ({error})"
+            reason = (
+                str(error) if isinstance(error, Unsupported) else f"has no fused form with these arguments ({error})"
+            )
             self.failure = self.failure or Untraceable(f"`{_name(function)}`", reason)
             raise self.failure from error
 
@@ -115,7 +117,12 @@ class _Tracer(TorchFunctionMode):
         if type(value) is Proxy:
             return value.slot
         slot = self.known.slot(value) if self.known.taken_over and isinstance(value, Tensor) else None
-        if slot is not None and slot.scope is None and self.graph.is_differentiated and not _private.is_outside_function():
+        if (
+            slot is not None
+            and slot.scope is None
+            and self.graph.is_differentiated
+            and not _private.is_outside_function()
+        ):
             raise Unsupported("is in an autograd.Function, and reads a tensor that the step filled in place")
         return slot
 

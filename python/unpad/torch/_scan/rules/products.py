@@ -115,7 +115,10 @@ def einsum(equation: str, *factors: Any) -> Row:
     factors = tuple(factors[0]) if isinstance(factors[0], list | tuple) else factors
     written, arrow, result = equation.replace(" ", "").partition("->")
     terms = written.split(",")
-    dots = [digits[: factor.ndim - len(term) + 3][::-1] if "." in term else "" for term, factor in zip(terms, factors, strict=True)]
+    dots = [
+        digits[: factor.ndim - len(term) + 3][::-1] if "." in term else ""
+        for term, factor in zip(terms, factors, strict=True)
+    ]
     if not arrow:
         result = "..." + "".join(sorted(c for c in written if c.isalpha() and written.count(c) == 1))
     result = result.replace("...", max(dots, key=len))

@@ -59,7 +59,13 @@ def _reduction(compute: Callable[[Row, Shape], Row]) -> Callable[..., Row]:
     """With PyTorch's usual arguments, and NumPy's names for them."""
 
     def reduction(
-        input: Row, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, axis: Any = None, keepdims: bool = False
+        input: Row,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        dtype: Any = None,
+        axis: Any = None,
+        keepdims: bool = False,
     ) -> Row:
         dims = _dims(input, dim if axis is None else axis)
         row = compute(input if dtype is None else cast(input, dtype), dims)
@@ -122,7 +128,9 @@ def vector_norm(x: Row, ord: float = 2, dim: Any = None, keepdim: bool = False, 
 
 
 @rule("torch.norm", "Tensor.norm")
-def norm(input: Row, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: None = None, dtype: Any = None) -> Row:
+def norm(
+    input: Row, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: None = None, dtype: Any = None
+) -> Row:
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
