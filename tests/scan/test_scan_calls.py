@@ -149,11 +149,11 @@ def test_nothing_is_stale_and_changing_numbers_are_not_compiled_again(monkeypatc
         function, rate = (torch.tanh, torch.sin)[call % 2], 0.1 * call
 
         def step(h, x, function=function, rate=rate):
-            return function(h @ w * rate + x.clamp(max=rate)), h / 3
+            return function(h @ w * rate + x.masked_fill(x > rate, 0)), h / 3
 
         check(step, h, x, LENGTHS, [w])
-    # For each function, with and without gradients: with constants, and then with variables.
-    assert len(made) == 8
+    # For each function: with constants, and then with variables.
+    assert len(made) == 4
 
 
 def test_the_cache_is_bounded_and_keeps_no_tensor():

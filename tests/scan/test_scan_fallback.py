@@ -82,7 +82,7 @@ UNFUSED = [
     ("__bool__", lambda h: h if h[:, 0].gt(0).any(0) else -h),
     ("float", lambda h: h.float().double()),
     ("sort", swallowed),
-    ("result", lambda h: h.T),
+    ("add", lambda h: h.T),
     ("", written_through_a_reshape),
     ("", written_after_detach),
     ("clamp_", written_without_gradients),

@@ -82,7 +82,7 @@ def scan(
             states, outputs = fused.run(runner, traced, program, dtypes, batch, reverse)
             return flat.results(states, list(map(batch.wrapped, outputs)))
     if reason is not None and strict:
-        _in_loop(flat, batch, reverse, 0)
+        _in_loop(flat, batch, reverse, 0)  # A fault of the step is the better message.
         raise ArgumentError(f"the step cannot be fused: {reason}. Without strict=True it runs as a plain loop.")
     states, outputs = _in_loop(flat, batch, reverse, batch.steps)
     if reason is not None:

@@ -91,7 +91,7 @@ def run(
         tensors = [
             tensor if has_gradient or not tensor.requires_grad else tensor.detach() for tensor, has_gradient in pairs
         ]
-    if graph.is_differentiated and any([tensor.requires_grad for tensor in tensors]):
+    if graph.is_differentiated and any(tensor.requires_grad for tensor in tensors):
         batch.keep()
         results = _Scan.apply(call, *tensors)
     else:

@@ -14,6 +14,13 @@ Results: TypeAlias = tuple[list[Tensor], list[Tensor]]
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Results]
 
 
+def _check_rows(outputs: Sequence[Tensor], batch_size: int) -> None:
+    for shape in (list(output.shape) for output in outputs):
+        if shape[:1] != [batch_size]:
+            need = f"must have a row for each of the {batch_size} sequences"
+            raise ArgumentError(f"an output of the step has shape {shape}, but {need}.")
+
+
 def _steps(
     step: Step, states: list[Tensor], inputs: Sequence[Tensor], real: Tensor | None, times: range, unused: list[Tensor]
 ) -> Results:
@@ -23,10 +30,7 @@ def _steps(
         updates, ys = step(states, [column[time] for column in columns])
         if real is not None:
             marks = real[time]
-            if any(y.shape[:1] != marks.shape for y in ys):
-                raise ArgumentError(
-                    f"the step's outputs have shapes {[list(y.shape) for y in ys]}, but each must have a row for each of the {len(marks)} sequences."
-                )
+            _check_rows(ys, len(marks))
             unused += [each.detach().masked_fill(beside(marks, each), 0).sum() for each in (*updates, *ys)]
             updates = [torch.where(beside(marks, new), new, old) for new, old in zip(updates, states, strict=True)]
             ys = [y.masked_fill(beside(~marks, y), 0) for y in ys]
@@ -48,6 +52,8 @@ def run(
     steps, batch_size = shape
     if not steps:
         ys = step(states, [tensor.new_zeros(batch_size, *tensor.shape[2:]) for tensor in inputs])[1]
+        if real is not None:
+            _check_rows(ys, batch_size)
         return [state.clone() for state in states], [y[None][:0] for y in ys]
     times = range(steps)[:: -1 if reverse else 1]
     if real is None:

@@ -249,7 +249,7 @@ def assigned(operand: Operand, target: Row) -> Row:
 
 
 def cast(row: Row, dtype: torch.dtype, may_round: bool = True) -> Row:
-    """Programs never round to a narrower type, so only the rounding that the states and inputs have anyway is let pass."""
+    """Programs never round to a narrower type, so only that to the type of a state or an input is let pass."""
     if dtype is row.dtype:
         return row
     if dtype is torch.bool:

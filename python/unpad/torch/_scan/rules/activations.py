@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..rows import Row, apply, select
-from .arithmetic import clamp
+from .arithmetic import bounded
 from .shapes import chunk
 from .table import rule
 
@@ -85,7 +85,7 @@ def softshrink(input: Row, lambd: float = 0.5) -> Row:
 
 @rule("logit")
 def logit(input: Row, eps: float | None = None) -> Row:
-    chance = input if eps is None else clamp(input, eps, 1 - eps)
+    chance = input if eps is None else bounded(input, eps, 1 - eps)
     return apply("log", chance / (1.0 - chance))
 
 

@@ -132,11 +132,36 @@ def logaddexp(input: Operand, other: Operand) -> Row:
     return larger + apply("softplus", select(apply("abs", smaller) >= math.inf, -math.inf, smaller - larger))
 
 
+def _passes_gradient_at_a_bound() -> bool:
+    """Whether this PyTorch's `clamp` gives its input the whole gradient there, as older ones do."""
+    with torch.inference_mode(False), torch.enable_grad():
+        node: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0).grad_fn
+        return bool(node(torch.ones((), device="cpu")))
+
+
+_BOUNDS_PASS = _passes_gradient_at_a_bound()
+
+
+def bounded(row: Row, low: "Operand | None", high: "Operand | None") -> Row:
+    """At a bound, `row` gets the whole gradient."""
+    row = row if low is None else apply("at_least", row, low)
+    return row if high is None else apply("at_most", row, high)
+
+
 @rule("clamp", "clip")
 def clamp(input: Operand, min: "Operand | None" = None, max: "Operand | None" = None) -> Row:
-    row, *bounds = aligned(input, *(bound for bound in (min, max) if bound is not None))
-    row = row if min is None else apply("at_least", row, bounds[0])
-    return row if max is None else apply("at_most", row, bounds[-1])
+    """At a bound, newer PyTorchs give the input no gradient, or half if the bound is a tensor."""
+    given = [bound for bound in (min, max) if bound is not None]
+    row, *bounds = aligned(input, *given)
+    low, high = None if min is None else bounds[0], None if max is None else bounds[-1]
+    if _BOUNDS_PASS or not row.graph.is_differentiated:
+        return bounded(row, low, high)
+    if not any(isinstance(bound, Row | Tensor) for bound in given):
+        row = row if low is None else select(row <= low, low, row)
+        return row if high is None else select(row >= high, high, row)
+    raised = row if low is None else apply("max", row, low)
+    shared = raised if high is None else apply("min", raised, high)
+    return shared if low is None or high is None else select(apply("equal", low, high), bounded(row, low, high), shared)
 
 
 rule("clamp_min")(lambda input, min: clamp(input, min))

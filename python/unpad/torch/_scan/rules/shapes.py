@@ -190,7 +190,7 @@ def _indexed(input: Row, index: Any) -> tuple[Row, bool]:
     if not any(item is Ellipsis for item in written):
         written = (*written, Ellipsis)
     shape, items, axis, dim, lists = input.shape, list[Any](), None, 0, 0
-    for item in (each for item in written for each in ([slice(None)] * skipped if item is Ellipsis else [item])):
+    for item in (each for part in written for each in ([slice(None)] * skipped if part is Ellipsis else [part])):
         if item is None:
             items.append(None)
             continue
@@ -199,9 +199,7 @@ def _indexed(input: Row, index: Any) -> tuple[Row, bool]:
                 raise Unsupported(MIXES)
             axis = sum(type(earlier) is not int for earlier in items)
             items.append(range(input.own[dim]))
-        elif isinstance(item, slice):
-            items.append(range(shape[dim])[item])
-        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+        elif isinstance(item, slice) or (isinstance(item, int | np.integer) and not isinstance(item, bool)):
             items.append(range(shape[dim])[item])
         else:
             items.append(_known(item))
