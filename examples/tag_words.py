@@ -1,8 +1,10 @@
 """Train a part-of-speech tagger on CoNLL-U files, and print its test accuracy and training time.
 
-    python examples/tag_words.py en_ewt-ud-train.conllu en_ewt-ud-test.conllu [--plain] [--autocast]
+    python examples/tag_words.py en_ewt-ud-train.conllu en_ewt-ud-test.conllu [--plain] [--autocast] [--layer-norm]
 
 The model is ordinary PyTorch, and one line accelerates it. `--plain` leaves that line out.
+`--layer-norm` replaces both LSTMs by a layer-normalised one with recurrent dropout, which PyTorch does not have.
+It runs through `unpad.torch.scan`, or with `--plain` in a loop over the steps.
 
 Any Universal Dependencies treebank will do, as text or compressed with xz. The documented figures are for
 UD English-EWT (https://github.com/UniversalDependencies/UD_English-EWT, CC BY-SA 4.0), annotated by
@@ -13,7 +15,8 @@ import argparse
 import lzma
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +33,8 @@ UNKNOWN = 0
 BATCH = 32
 # Web addresses run to hundreds of characters. A word's ends tell its tag.
 KEPT_AT_EACH_END = 12
+RECURRENT_DROPOUT = 0.1
+STOCK_BILSTM = partial(nn.LSTM, bidirectional=True)
 
 
 def read_sentences(path: Path) -> list[Sentence]:
@@ -91,13 +96,73 @@ def collate(sentences: list[Tensor]) -> Batch:
     return Batch(packed._replace(data=rows[:, 0]), spellings, rows[:, 1])
 
 
+State = tuple[Tensor, Tensor]
+
+
+class NormLstm(nn.Module):
+    """One direction of a layer-normalised LSTM. Each sequence drops the same units of `h` at all of its steps."""
+
+    def __init__(self, inputs: int, units: int, reverse: bool) -> None:
+        super().__init__()
+        self.units, self.reverse = units, reverse
+        self.from_input = nn.Linear(inputs, 4 * units, bias=False)
+        self.from_state = nn.Linear(units, 4 * units, bias=False)
+        self.gate_norm = nn.LayerNorm(4 * units)
+        self.cell_norm = nn.LayerNorm(units)
+
+    def step(self, state: State, product: Tensor, kept: Tensor) -> tuple[State, Tensor]:
+        h, c = state
+        i, f, g, o = self.gate_norm(product + self.from_state(h * kept)).chunk(4, -1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * self.cell_norm(c).tanh()
+        return (h, c), h
+
+    def forward(self, xs: PackedSequence, plain: bool) -> tuple[Tensor, Tensor]:
+        """The output for each row of `xs.data`, and each sequence's last."""
+        zeros = torch.zeros(len(xs.sorted_indices), self.units)
+        kept = nn.functional.dropout(zeros + 1, RECURRENT_DROPOUT, self.training)
+        if plain:
+            return self.loop(xs, zeros, kept[xs.sorted_indices])
+        (last, _), ys = unpad.torch.scan(
+            lambda state, x: self.step(state, self.from_input(x), kept), (zeros, zeros), xs, reverse=self.reverse
+        )
+        return ys.data, last
+
+    def loop(self, xs: PackedSequence, zeros: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """The same in PyTorch, with care: one product for all inputs, and no padding."""
+        order = -1 if self.reverse else 1
+        state, last, ys = (zeros, zeros), zeros, []
+        for product in self.from_input(xs.data).split(xs.batch_sizes.tolist())[::order]:
+            running = len(product)
+            if joining := running - len(state[0]):
+                # A negative number cuts off the sequences that have ended.
+                state = tuple(nn.functional.pad(part, (0, 0, 0, joining)) for part in state)
+            state, y = self.step(state, product, kept[:running])
+            last = torch.cat([y, last[running:]])
+            ys.append(y)
+        return torch.cat(ys[::order]), last[xs.unsorted_indices]
+
+
+class NormBiLstm(nn.Module):
+    """It is called as `nn.LSTM` is, and gives no final `c`."""
+
+    def __init__(self, inputs: int, units: int, plain: bool) -> None:
+        super().__init__()
+        self.plain = plain
+        self.directions = nn.ModuleList(NormLstm(inputs, units, reverse) for reverse in (False, True))
+
+    def forward(self, xs: PackedSequence) -> tuple[PackedSequence, tuple[Tensor, None]]:
+        ys, lasts = zip(*(direction(xs, self.plain) for direction in self.directions), strict=True)
+        return xs._replace(data=torch.cat(ys, 1)), (torch.stack(lasts), None)
+
+
 class Tagger(nn.Module):
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, bilstm: Callable[[int, int], nn.Module] = STOCK_BILSTM) -> None:
         super().__init__()
         self.characters = nn.Embedding(len(vocabulary.characters) + 1, 32)
-        self.speller = nn.LSTM(32, 64, bidirectional=True)
+        self.speller = bilstm(32, 64)
         self.words = nn.Embedding(len(vocabulary.words) + 1, 64, max_norm=1.0)
-        self.reader = nn.LSTM(64 + 2 * 64, 128, bidirectional=True)
+        self.reader = bilstm(64 + 2 * 64, 128)
         self.tags = nn.Linear(2 * 128, len(vocabulary.tags) + 1)
 
     def forward(self, words: PackedSequence, spellings: PackedSequence) -> Tensor:
@@ -136,6 +201,7 @@ def main() -> None:
     parser.add_argument("test", type=Path, help="a CoNLL-U file to measure accuracy on")
     parser.add_argument("--plain", action="store_true", help="run on PyTorch alone, for comparison")
     parser.add_argument("--autocast", action="store_true", help="train with products in bf16")
+    parser.add_argument("--layer-norm", action="store_true", help="use layer norm and recurrent dropout in the LSTMs")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -149,7 +215,7 @@ def main() -> None:
     vocabulary = Vocabulary(training)
     encoded = [vocabulary.encode(sentence) for sentence in training]
     torch.manual_seed(options.seed)
-    model = Tagger(vocabulary)
+    model = Tagger(vocabulary, partial(NormBiLstm, plain=options.plain) if options.layer_norm else STOCK_BILSTM)
     if not options.plain:
         model = unpad.torch.accelerate(model)
 

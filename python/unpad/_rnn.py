@@ -221,9 +221,9 @@ class Rnn:
         return f"<unpad.Rnn {self.cell}({sizes}, bidirectional={self.bidirectional}, precision={self.precision!r})>"
 
 
-def from_program(description: str, parameters: Sequence[Array]) -> Rnn:
+def from_program(description: str, parameters: Sequence[Array], least_dtype: np.dtype[Any] = F32) -> Rnn:
     """A layer of the cell whose `description` is this JSON. `parameters` are in its order."""
-    dtype = F64 if any(array.dtype == F64 for array in parameters) else F32
+    dtype = F64 if any(array.dtype == F64 for array in parameters) else least_dtype
     arrays = [floats("a parameter", array, dtype) for array in parameters]
     return Rnn(_native.Rnn.from_program(_native.Program(description), arrays, False))
 

@@ -20,7 +20,8 @@ def closed_over(batch):
 class Spike(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, slope):
-        ctx.save_for_backward(x)
+        if x.requires_grad:
+            ctx.save_for_backward(x)
         ctx.slope = slope
         return (x > 0).to(x.dtype)
 
@@ -204,6 +205,14 @@ SMOOTH = {
     "batch norm": lambda a, b, w: f.batch_norm(a, w.v.detach(), positive(w.u.detach()), w.v, w.u),
     "variance": lambda a, b, w: a.var(1, keepdim=True) + (b + w.v).std(-1, unbiased=False, keepdim=True) * a,
     "norms": lambda a, b, w: f.normalize(a + w.v) + b.norm(dim=1, keepdim=True) + torch.linalg.norm(a, 3, 1, True),
+    "moments": lambda a, b, w: sum(torch.var_mean(a, 1, keepdim=True)) * b + sum(torch.std_mean(a + w.v, -1))[:, None],
+    "instance norm": lambda a, b, w: flat(f.instance_norm(groups(a), weight=w.v[:3], eps=0.1)),
+    "dots": lambda a, b, w: (
+        torch.tensordot(a, w.m, 1)
+        + torch.tensordot(groups(b), w.m.view(4, WIDTH, 3), ([1, 2], [2, 0]))
+        + (f.cosine_similarity(a + w.u, b + w.v) + torch.linalg.vecdot(a, w.given))[:, None]
+    ),
+    "idle": lambda a, b, w: torch.as_tensor(a) * f.alpha_dropout(b) + f.dropout(a, training=False),
     "detach": lambda a, b, w: a * b.detach() + w.v.detach() * a.data,
     "no_grad": without_gradients,
     "views": written_through_views,
@@ -215,7 +224,9 @@ SMOOTH = {
 }
 
 CORNERED = {
-    "relu": lambda a, b, w: a.relu() + f.relu6(b * 4) + f.leaky_relu(a, 0.2) + f.prelu(b, w.v) + f.prelu(a, w.one),
+    "relu": lambda a, b, w: (
+        a.relu() + f.rrelu(b) + f.relu6(b * 4) + f.leaky_relu(a, 0.2) + f.prelu(b, w.v) + f.prelu(a, w.one)
+    ),
     "elu": lambda a, b, w: f.elu(a) + f.elu(b, 0.5) + f.celu(a, 2.0) + f.selu(b),
     "hard": lambda a, b, w: f.hardtanh(a) + f.hardswish(b * 2) + nn.Hardtanh(0, 0.5)(b),
     "shrink": lambda a, b, w: f.hardshrink(a) + f.softshrink(b) + f.threshold(a, 0.5, -2),

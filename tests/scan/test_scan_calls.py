@@ -181,6 +181,26 @@ def test_what_no_gradient_reaches_gets_none():
     assert used.grad is not None and compared.grad is None and unused.grad is None and x.grad is None
 
 
+def test_a_result_that_is_not_used_sends_no_gradient():
+    w, gain, h, x = normal(4, 4), normal(4), normal(5, 4), normal(5, 5, 4)
+
+    def step(state, x):
+        h = (state[0] @ w + x).relu()
+        return (h, state[1] + h.log() * gain), (h, (h * h).sqrt() * gain, h.detach())
+
+    init = h, torch.zeros_like(h)
+    _, (y, _, logged) = scan(step, init, x, LENGTHS, strict=True)
+    expected = loop(step, init, x, real_steps(LENGTHS, 5))[1][0]
+    assert_same(gradients(y, [w, h, x]), gradients(expected, [w, h, x]))
+    y.sum().backward()
+    assert gain.grad is None and not logged.requires_grad
+
+
+def test_large_integers_are_exact():
+    x = normal(5, 5, 3).float()
+    check(lambda _, x: (None, torch.where(x > 0, 2**24 + 1, 0)), None, x, LENGTHS)
+
+
 def test_results_may_be_changed_in_place_but_not_what_backward_reads():
     w, h, x = normal(4, 4), normal(5, 4), normal(5, 5, 4)
 

@@ -1,11 +1,13 @@
 """What runs as the plain loop, and how `scan` gets on with the rest of PyTorch."""
 
+import itertools
 import random
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from operations import WIDTH, Spike, Squash, Threshold, closed_over
 from oracle import assert_same, check, gradients, loop, normal, real_steps
 from torch import nn
 from torch.nn import functional as f
@@ -41,6 +43,20 @@ def changed_after_use(h):
     a = h + scale
     scale.mul_(2)
     return a + scale
+
+
+def transposed_in_place(h):
+    a = h * 2
+    a.view(4, 2, 2).transpose_(1, 2)
+    return a
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*arguments, **(options or {}))
+            return result * 2 if function.__name__ == "add" else result
 
 
 def swallowed(h):
@@ -80,6 +96,11 @@ UNFUSED = [
     ("cat", lambda h: torch.cat([h, h])[2:6]),
     ("batch_norm", lambda h: f.batch_norm(h, None, None, training=True)),
     ("__bool__", lambda h: h if h[:, 0].gt(0).any(0) else -h),
+    ("as_tensor", lambda h: torch.as_tensor(h, dtype=torch.float32).double()),
+    ("tolist", lambda h: h * h.tolist()[0][0]),
+    ("transpose_", transposed_in_place),
+    ("requires_grad", lambda h: h * 2 if h.requires_grad is None else h),
+    ("add", lambda h: (h + MEMORY[0, 0].as_subclass(Doubling)).as_subclass(torch.Tensor)),
     ("float", lambda h: h.float().double()),
     ("sort", swallowed),
     ("add", lambda h: h.T),
@@ -158,6 +179,61 @@ def test_a_value_that_is_kept_outside_the_step_says_so():
     scan(lambda h, x: (kept.append(h) or h + x, h), torch.zeros(2, 3), torch.zeros(4, 2, 3), strict=True)
     with pytest.raises(RuntimeError, match="no side effects"):
         torch.stack(kept)
+
+
+@pytest.mark.parametrize("kind", ["number", "index", "branch", "generator"])
+def test_a_step_that_differs_from_call_to_call_is_refused(kind):
+    times, table, own = itertools.count(), torch.randn(9, 3), np.random.default_rng(0)
+    term = {
+        "number": lambda x: next(times),
+        "index": lambda x: table[next(times)],
+        "branch": lambda x: x.sin() if next(times) % 2 else x,
+        "generator": lambda x: own.normal(),
+    }[kind]
+    for _ in range(2):
+        with pytest.raises(ValueError, match="the step has side effects"):
+            scan(lambda h, x: (h + term(x), h), torch.zeros(2, 3), torch.zeros(4, 2, 3))
+
+
+def test_a_mask_that_the_first_step_draws_for_all_is_refused():
+    masks = []
+
+    def step(h, x):
+        if not masks:
+            masks.append(torch.rand_like(h))
+        return h * masks[0] + x, h
+
+    with pytest.raises(RuntimeError, match="no side effects"):
+        scan(step, torch.zeros(2, 3), torch.zeros(4, 2, 3))
+
+
+def test_a_lazy_module_is_initialised_by_the_loop():
+    linear, h, x = nn.LazyLinear(4, dtype=torch.float64), normal(4, 4), normal(3, 4, 4)
+
+    def step(h, x):
+        return linear(h + x), h
+
+    with pytest.warns(UserWarning, match="plain loop"):
+        scan(step, h, x)
+    assert 0.2 < linear.weight.abs().max() <= 0.5
+    check(step, h, x, LENGTHS, linear.parameters())
+
+
+@pytest.mark.parametrize("wrapper", ["checkpoint", "offload"])
+def test_hooks_on_saved_tensors_do_not_see_the_trace(wrapper):
+    w, h, x = closed_over(4), normal(4, WIDTH), normal(3, 4, WIDTH)
+
+    def step(h, x):
+        spikes = Spike.apply(h @ w.m.tanh() + x, 5) + Threshold.apply(h, w.v, w.s)
+        return Squash.apply(spikes, w.u.exp()), h
+
+    leaves, expected = [h, x, *vars(w).values()], loop(step, h, x, real_steps(LENGTHS, 3))
+    if wrapper == "checkpoint":
+        found = checkpoint(scan, step, h, x, LENGTHS, strict=True, use_reentrant=False)
+    else:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.numpy(force=True), torch.tensor):
+            found = scan(step, h, x, LENGTHS, strict=True)
+    assert_same([found, gradients(found, leaves)], [expected, gradients(expected, leaves)])
 
 
 @pytest.fixture

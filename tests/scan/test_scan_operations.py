@@ -27,7 +27,7 @@ def test_an_operation_has_pytorchs_values_and_gradients(name, batch):
     check(step, normal(batch, WIDTH), normal(3, batch, WIDTH), ([3, 0, 2] * 4)[:batch], weights)
 
 
-@pytest.mark.parametrize("name", sorted(set(SMOOTH) - {"group norm"}))
+@pytest.mark.parametrize("name", sorted(set(SMOOTH) - {"group norm", "instance norm"}))
 def test_and_its_second_derivatives(name):
     step, weights = with_operation(name, 2)
     check(step, normal(2, WIDTH), normal(2, 2, WIDTH), [1, 2], weights, order=2)

@@ -23,7 +23,7 @@ from ._packing import (
     unpack_sequence,
     unpad_sequence,
 )
-from ._scan import scan
+from ._scan import capture, scan
 from ._sequence_rnn import bidirectional_sequence_rnn
 
 _threads.borrow()
@@ -40,6 +40,7 @@ __all__ = [
     "accelerate",
     "accelerated",
     "bidirectional_sequence_rnn",
+    "capture",
     "explain",
     "freeze",
     "new_accelerated",

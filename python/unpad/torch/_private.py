@@ -52,6 +52,7 @@ node_number: Callable[[object], int] = methodcaller("_sequence_nr")
 """Autograd numbers its nodes in the order in which a thread makes them."""
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _get_dispatch_mode = _find("_C._get_dispatch_mode")
 _TRACING_MODES = (_find("_C._TorchDispatchModeKey.PROXY"), _find("_C._TorchDispatchModeKey.FAKE"))
@@ -77,6 +78,17 @@ def connect(plain_types: tuple[type, ...], plain_copy: Callable[[object], Tensor
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether its class gives PyTorch's kernels another meaning, and its memory with them."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_own_functions(tensor: Tensor) -> bool:
+    """Whether its class gives PyTorch's functions another meaning."""
+    owner = next(kind for kind in type(tensor).__mro__ if "__torch_function__" in vars(kind))
+    return owner not in (Tensor, nn.Parameter)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether what autograd saves goes through hooks, as it does in a checkpoint."""
+    return _saved_tensor_hooks(False) is not None
 
 
 def has_tracing_mode() -> bool:

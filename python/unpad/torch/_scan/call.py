@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from traceback import walk_tb
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +15,7 @@ from .._bridge import PUBLIC_MODULE, ArgumentError, mode_obstacle, uncompiled
 from . import fused, loop
 from .batch import Batch
 from .graph import Graph
-from .programs import compiled
+from .programs import check_repeats, compiled
 from .runners import RUNNERS
 from .step import FlatStep
 from .tracer import Untraceable, trace
@@ -25,9 +27,14 @@ _LIBRARIES = tuple(
 )
 
 
+def _code(step: Callable[..., Any]) -> CodeType | None:
+    function = step.func if isinstance(step, partial) else step
+    return getattr(getattr(function, "forward", function), "__code__", None)
+
+
 def explained(error: Exception, step: Callable[..., Any]) -> str:
     """Why a step has no program, with the innermost line of the user's that led there."""
-    code = getattr(getattr(step, "forward", step), "__code__", None)
+    code = _code(step)
     lines = [] if code is None else [(code.co_filename, code.co_firstlineno)]
     lines += [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     own = [f" ({file}:{line})" for file, line in lines if not file.startswith(_LIBRARIES)]
@@ -56,7 +63,7 @@ def scan(
     """Runs `state, y = step(state, x)` along each sequence, fused, and returns the final state and every `y`.
 
     The state, `x` and `y` are each a `[batch, ...]` tensor, or nested tuples, lists and dicts of such, or None.
-    `step` must have no side effects: it is called once, on tensors without values.
+    `step` must have no side effects: it is called once or twice, on tensors without values.
 
     Args:
         init: The state before the first step. A sequence without steps keeps it.
@@ -72,12 +79,18 @@ def scan(
     flat.check_states(batch.size)
     runner, reverse, reason = RUNNERS.get(batch.device.type), bool(reverse), None
     if runner is not None and mode_obstacle() is None and runner.takes(batch.device) and batch.size and batch.steps:
+        record = partial(trace, flat, batch.tensors, len(batch.leading), partial(Graph, batch.size, batch.device))
+        code = _code(step) or type(step)
         try:
-            traced = trace(flat, batch.tensors, len(batch.leading), lambda: Graph(batch.size, batch.device, False))
+            traced = record()
             program = compiled(traced)
+            again = None if code in program.repeated else record()
         except Exception as error:  # If the step is at fault, the loop raises the error in PyTorch's words.
             reason = explained(error, step)
         else:
+            if again is not None:
+                check_repeats(traced, again)
+                program.repeated.add(code)
             dtypes = [state.dtype for state in flat.states.values()]
             states, outputs = fused.run(runner, traced, program, dtypes, batch, reverse)
             return flat.results(states, list(map(batch.wrapped, outputs)))

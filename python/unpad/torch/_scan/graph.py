@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _private
+from .._bridge import PLAIN_TYPES
 from .batch import Batch
 
 Node: TypeAlias = tuple[str, Any, tuple[int, ...], int]
@@ -15,6 +16,13 @@ Derived: TypeAlias = Callable[[Batch, torch.dtype], Tensor]
 """Makes an input that PyTorch computes for all steps at once, as noise is. It is told the dtype of the arithmetic."""
 
 EXACT_IN_FLOAT32 = 1 << 24
+ARRAY_KINDS = ("parameters", "inputs", "given", "states")
+"""The lists of a description that declare what a runner takes, in its order."""
+
+
+def split_op(op: str | dict[str, Any]) -> tuple[str, Any]:
+    """The name and the argument of an operation in a description."""
+    return (op, None) if isinstance(op, str) else next(iter(op.items()))
 
 
 class Unsupported(Exception):
@@ -24,7 +32,7 @@ class Unsupported(Exception):
 class Graph:
     """Two traces with equal `nodes` differ only in the tensors and numbers that are listed here."""
 
-    def __init__(self, batch_size: int, device: torch.device, is_standalone: bool) -> None:
+    def __init__(self, batch_size: int, device: torch.device, is_standalone: bool = False) -> None:
         self.batch_size = batch_size
         self.device = device
         self.is_standalone = is_standalone
@@ -33,6 +41,8 @@ class Graph:
         self.is_wide = False
         """The arithmetic must be float64."""
         self.port_dtypes: set[torch.dtype] = set()
+        self.product_dtypes: set[torch.dtype] = set()
+        """Those in which PyTorch would compute the step's products."""
         self.nodes: list[Node] = []
         self.numbers: list[float] = []
         self.parameters: list[Tensor] = []
@@ -61,7 +71,9 @@ class Graph:
 
     def admit(self, tensor: Tensor) -> None:
         """Notes a closed-over tensor, if the engine can read it."""
-        if tensor.layout is not torch.strided or _private.has_own_dispatch(tensor) or tensor.is_quantized:
+        is_plain = type(tensor) in PLAIN_TYPES
+        is_special = not is_plain and (_private.has_own_dispatch(tensor) or _private.has_own_functions(tensor))
+        if is_special or tensor.layout is not torch.strided or tensor.is_quantized:
             raise Unsupported(f"reads a {type(tensor).__name__} that is not a plain array")
         if tensor.device != self.device and tensor.ndim:
             raise Unsupported(f"reads a tensor on {tensor.device}")
@@ -108,6 +120,6 @@ class Graph:
 
     def derived(self, make: Derived, width: int, requires_grad: bool = False) -> int:
         if self.is_standalone:
-            raise Unsupported("needs PyTorch at every call")
+            raise Unsupported("is random or looks rows up, which needs PyTorch at every call")
         self.inputs.append(make)
         return self.leaf("input", len(self.inputs) - 1, width, requires_grad)

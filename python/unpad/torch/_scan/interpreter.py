@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .graph import split_op
 from .loop import Results
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -51,7 +52,7 @@ class Interpreter:
         ports = {"state": states, "input": inputs, "given": self.given}
         values: dict[int, Tensor] = {}
         for index, node in enumerate(self.description["nodes"]):
-            op, argument = _split(node["op"])
+            op, argument = split_op(node["op"])
             if op in ports:
                 values[index] = ports[op][argument]
             elif op == "custom":
@@ -77,7 +78,7 @@ class Interpreter:
         return formulas
 
     def _compute(self, node: dict[str, Any], values: dict[int, Tensor]) -> Tensor:
-        (op, argument), width = _split(node["op"]), node["width"]
+        (op, argument), width = split_op(node["op"]), node["width"]
         operands, rows = [values[operand] for operand in node["operands"]], len(self.like)
         match op:
             case "vector":
@@ -104,7 +105,3 @@ class Interpreter:
             case "gather":
                 return operands[0].index_select(1, torch.tensor(argument, device=self.like.device))
         return operands[0].detach()
-
-
-def _split(op: str | dict[str, Any]) -> tuple[str, Any]:
-    return (op, None) if isinstance(op, str) else next(iter(op.items()))

@@ -5,14 +5,18 @@ import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
 
 from ... import _native
+from .._bridge import ArgumentError
 from .columns import indices_of
 from .graph import Node
+from .reach import Reach
 from .tracer import Trace, Untraceable
 
 MOST_PROGRAMS = 128
-_NO_GRADIENT = {"sign", "floor", "round", "less", "less_equal", "equal"}
 
 
 class Structure(NamedTuple):
@@ -30,8 +34,9 @@ class Compiled(NamedTuple):
     description: dict[str, Any]
     constants: tuple[float | None, ...]
     """The trace's numbers. Those that are None are read from one more parameter, the last, which has all."""
-    has_gradient: tuple[bool, ...]
-    """For the parameters, inputs, given and states: whether a gradient can reach it."""
+    reach: Reach
+    repeated: WeakSet[Any]
+    """The code of each step that has been seen to give this program twice in a row."""
 
 
 def structure_of(trace: Trace) -> Structure:
@@ -88,29 +93,13 @@ def describe(structure: Structure, constants: Sequence[float | None]) -> dict[st
     }
 
 
-def _reached(structure: Structure) -> set[tuple[str, int]]:
-    """The kinds and indices of the leaves that a gradient can reach. PyTorch leaves that of any other at None."""
-    live, leaves = {*structure.updates, *structure.results}, set()
-    for index, (op, argument, operands, _) in reversed(list(enumerate(structure.nodes))):
-        if index not in live or op == "detach" or (op == "apply" and argument in _NO_GRADIENT):
-            continue
-        live.update(operands[2::2] if op == "custom" else operands[1:] if argument == "select" else operands)
-        if op in ("product", "vector"):
-            leaves.add(("parameters", argument[0] if op == "product" else argument))
-        elif op in ("input", "given"):
-            leaves.add(("inputs" if op == "input" else op, argument))
-    return leaves
-
-
 def _compile(structure: Structure, constants: tuple[float | None, ...]) -> Compiled:
-    description, reached = describe(structure, constants), _reached(structure)
+    description = describe(structure, constants)
     try:
         program = _native.Program(json.dumps(description))
     except ValueError as error:
         raise Untraceable("program", f"is refused ({error})") from error
-    kinds = ("parameters", "inputs", "given", "states")
-    ports = [(kind, index) for kind in kinds for index in range(len(description[kind]))]
-    return Compiled(program, description, constants, tuple(port[0] == "states" or port in reached for port in ports))
+    return Compiled(program, description, constants, Reach(description), WeakSet())
 
 
 @lru_cache(MOST_PROGRAMS)
@@ -138,3 +127,18 @@ def compiled(trace: Trace) -> Compiled:
         found = _compile(structure, constants)
         place[:] = [found]
     return found
+
+
+def check_repeats(first: Trace, second: Trace) -> None:
+    """Two traces of a step differ if it counts its calls, reads an iterator, or has a generator of its own."""
+    tensors = zip(*([*trace.graph.parameters, *trace.graph.given] for trace in (first, second)), strict=True)
+    is_repeated = (
+        structure_of(first) == structure_of(second)
+        and all(map(_is_same, first.graph.numbers, second.graph.numbers))
+        and all(a is b or torch.allclose(a.detach(), b.detach().to(a.dtype), equal_nan=True) for a, b in tensors)
+    )
+    if not is_repeated:
+        raise ArgumentError(
+            "the step has side effects: two calls of it compute different things, and it is not called once a step. "
+            "Carry a counter in the state, pass what changes with time in xs, and draw noise with PyTorch."
+        )

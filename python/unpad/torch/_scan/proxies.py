@@ -6,13 +6,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from .. import _private
 from .columns import picked
 from .graph import Unsupported
 from .rows import Row
 from .rules.shapes import with_columns
 
 ESCAPED = (
-    "this value of a step was kept outside it. unpad.torch.scan calls a step once, to trace it, "
+    "this value of a step was kept outside it. unpad.torch.scan only calls a step to trace it, "
     "so a step must have no side effects: return the value as an output, or make it before the scan."
 )
 _MAY_SHARE = "follows a write to a tensor that may share its memory"
@@ -98,6 +99,13 @@ class Proxy(Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         return self.slot.row.graph.device
 
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        """A function's `forward` asks this to know what to save. Elsewhere the answer may change from step to step."""
+        if _private.is_outside_function():
+            return super().requires_grad
+        return self.slot.row.graph.is_differentiated and self.dtype.is_floating_point
+
     is_cpu = property(lambda self: self.device.type == "cpu")  # type: ignore[assignment]
     is_cuda = property(lambda self: self.device.type == "cuda")  # type: ignore[assignment]
     is_meta = is_nested = is_sparse = is_quantized = False
@@ -111,6 +119,8 @@ class Proxy(Tensor):
 
     def numel(self) -> int:
         return prod(self.slot.row.shape)
+
+    ndimension, nelement = dim, numel
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .columns import Indices, Picks, Shape, picked, plan
-from .graph import Graph, Unsupported
+from .graph import EXACT_IN_FLOAT32, Graph, Unsupported
 
 Operand: TypeAlias = "Row | Tensor | float"
 _Kind: TypeAlias = tuple[Shape | None, int | None, torch.dtype]
@@ -219,6 +219,8 @@ def fitted(operand: Operand, like: Row) -> int:
     """The value that is `operand`, broadcast to the shape of `like`."""
     if type(operand) is not Row:
         if not isinstance(operand, Tensor):
+            if not like.dtype.is_floating_point and abs(operand) >= EXACT_IN_FLOAT32:  # type: ignore[arg-type]
+                like.graph.is_wide = True
             return like.graph.number(operand, like.width)  # type: ignore[arg-type]
         operand = lifted_beside(operand, like)
     if operand.axis is None and like.axis is not None:

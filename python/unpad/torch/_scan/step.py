@@ -33,9 +33,11 @@ class FlatStep:
                 need = f"must have a row for each of the {batch_size} sequences"
                 raise ArgumentError(f"the initial {name} has shape {list(state.shape)}, but {need}.")
 
+    def arguments(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
+        return trees.rebuilt(self.init, iter(states).__next__), trees.rebuilt(self.xs, iter(inputs).__next__)
+
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        state, x = trees.rebuilt(self.init, iter(states).__next__), trees.rebuilt(self.xs, iter(inputs).__next__)
-        returned = self.step(state, x)
+        returned = self.step(*self.arguments(states, inputs))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             found = "a tensor" if isinstance(returned, Tensor) else f"a {type(returned).__name__}"
             raise TypeError(f"the step returns {found}, but must return a pair: the next state, and an output or None.")

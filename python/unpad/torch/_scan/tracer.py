@@ -4,6 +4,7 @@ import ctypes
 import random
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,8 @@ class _Tracer(TorchFunctionMode):
         try:
             rule, options = RULES.get(function), options or {}
             is_traced = Proxy in types or (rule is not None and rule.draws)
+            # Those that make a tensor from any data do not list its type.
+            is_traced = is_traced or Proxy in map(type, arguments)
             if not is_traced and self.known.taken_over:
                 is_traced = self._has_taken_over([*arguments, *options.values()]) and not _only_describes(function)
             if not is_traced:
@@ -203,6 +206,18 @@ def _only_describes(function: Any) -> bool:
     return _name(function) in ("shape", "size", "dim", "ndim", "dtype", "device", "numel", "__len__")
 
 
+def _detached(tensor: Tensor) -> Tensor:
+    with _private.without_overrides():
+        return tensor.detach()
+
+
+def _without_saved_tensor_hooks() -> AbstractContextManager[None]:
+    """A checkpoint would start again when a traced `backward` reads what it saved, and hooks expect values."""
+    if not _private.has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_detached, lambda tensor: tensor)
+
+
 def _generators() -> tuple[object, ...]:
     """The states of PyTorch's, NumPy's and Python's own. NumPy takes 100 times as long to give its state as a dict."""
     bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
@@ -233,9 +248,10 @@ def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph)
     thread = threading.get_ident()
     TRACING_A_STEP.add(thread)
     try:
-        with tracer:
-            updates, results = step(states, xs)
-        tracer.settle()
+        with _without_saved_tensor_hooks():
+            with tracer:
+                updates, results = step(states, xs)
+            tracer.settle()
     finally:
         TRACING_A_STEP.discard(thread)
         # The tracer is in cycles, which must not keep the step's tensors until they are collected.

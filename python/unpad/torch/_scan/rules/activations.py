@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..graph import Unsupported
 from ..rows import Row, apply, select
 from .arithmetic import bounded
 from .shapes import chunk
@@ -43,6 +44,13 @@ def hardsigmoid(input: Row) -> Row:
 @rule("leaky_relu")
 def leaky_relu(input: Row, negative_slope: float | Tensor = 0.01) -> Row:
     return select(input > 0.0, input, input * negative_slope)
+
+
+@rule("rrelu")
+def rrelu(input: Row, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Row:
+    if training:
+        raise Unsupported("draws random numbers in a way that has no fused form")
+    return leaky_relu(input, (lower + upper) / 2)
 
 
 @rule("prelu")

@@ -111,6 +111,13 @@ def dropout(graph: Graph, input: Any, p: float = 0.5, training: bool = True, *, 
     return row * _drawn(row, lambda rows: rows.bernoulli_(1 - p).mul_(1 / (1 - p) if p < 1 else 0))
 
 
+@rule("functional.alpha_dropout", "functional.dropout1d", "functional.dropout2d", draws=True, shares=True)
+def other_dropout(graph: Graph, input: Any, p: float, training: bool) -> Any:
+    if training and p:
+        raise Unsupported("draws random numbers in a way that has no fused form")
+    return input
+
+
 @rule("gumbel_softmax", draws=True)
 def gumbel_softmax(
     graph: Graph, logits: Row | Tensor, tau: Any = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1

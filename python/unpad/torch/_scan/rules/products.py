@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from string import digits
+from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any, TypeAlias
 
 import torch
@@ -23,13 +23,16 @@ _FOR_EACH = "has a matrix for each sequence or step"
 
 
 def _dtype(row: Row, matrix: Tensor) -> torch.dtype:
-    """That of PyTorch's product. Under autocast ours is computed in float32 all the same."""
+    """That of PyTorch's product, which the graph notes. Ours is summed in float32 or float64 all the same."""
     device = row.graph.device.type
     if torch.is_autocast_enabled(device) and torch.float64 not in (row.dtype, matrix.dtype):
-        return torch.get_autocast_dtype(device)
-    if row.dtype is not matrix.dtype or not row.dtype.is_floating_point:
+        dtype = torch.get_autocast_dtype(device)
+    elif row.dtype is matrix.dtype and row.dtype.is_floating_point:
+        dtype = row.dtype
+    else:
         raise Unsupported(f"multiplies {row.dtype} by {matrix.dtype}")
-    return row.dtype
+    row.graph.product_dtypes.add(dtype)
+    return dtype
 
 
 def _products(row: Row, matrix: Tensor, transposed: bool, blocks: int = 1) -> int:
@@ -145,6 +148,16 @@ def matmul(input: Factor, other: Factor) -> Row:
 rule("__rmatmul__")(lambda input, other: matmul(other, input))
 rule("mm", "bmm")(lambda input, mat2: matmul(input, mat2))
 rule("mv")(lambda input, vec: matmul(input, vec))
+
+
+@rule("tensordot")
+def tensordot(a: Factor, b: Factor, dims: Any = 2, out: None = None) -> Row:
+    ours, theirs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left, right = ascii_lowercase[: a.ndim], list(ascii_uppercase[: b.ndim])
+    for own, other in zip(ours, theirs, strict=True):
+        right[other] = left[own]
+    kept = [label for label in (*left, *right) if not (label in left and label in right)]
+    return _contracted(a, left, b, "".join(right), "".join(kept))
 
 
 def _plus(product: Factor, start: Any, beta: float = 1, alpha: float = 1) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..columns import Shape
 from ..graph import Unsupported
-from ..rows import Operand, Row, apply, cast, select
+from ..rows import Operand, Row, aligned, apply, cast, select
 from .arithmetic import logical_not, power
 from .shapes import integers, movedim, narrow, squeeze, unflatten, view
 from .table import rule
@@ -146,6 +146,20 @@ def normalize(input: Row, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out:
     return input / apply("at_least", vector_norm(input, p, dim, True), eps)
 
 
+@rule("cosine_similarity")
+def cosine_similarity(x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Row:
+    def unit(row: Row) -> Row:
+        # PyTorch raises a length to `eps` behind autograd's back.
+        length = vector_norm(row, 2, dim, True)
+        return row / (length + (apply("at_least", length, eps) - length).then("detach"))
+
+    a, b = map(unit, aligned(x1, x2))
+    return total(a * b, dim)
+
+
+rule("vecdot")(lambda x, y, *, dim=-1: total(apply("mul", x, y), dim))
+
+
 @rule("var")
 def var(
     input: Row, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
@@ -161,7 +175,20 @@ def var(
     return _reduction(compute)(input, dim, keepdim)
 
 
-rule("std")(lambda *arguments, **options: _root(var(*arguments, **options), 0.5))
+@rule("std")
+def std(*arguments: Any, **options: Any) -> Row:
+    return _root(var(*arguments, **options), 0.5)
+
+
+def _with_mean(spread: Callable[..., Row]) -> Callable[..., tuple[Row, Row]]:
+    def both(input: Row, dim: Any, unbiased: bool = True, keepdim: bool = False, **options: Any) -> tuple[Row, Row]:
+        return spread(input, dim, unbiased, keepdim, **options), _reduction(_mean)(input, dim, keepdim)
+
+    return both
+
+
+rule("var_mean")(_with_mean(var))
+rule("std_mean")(_with_mean(std))
 
 
 @rule("cumsum")
@@ -290,3 +317,21 @@ def batch_norm(
     if training or mean is None or variance is None:
         raise Unsupported("takes the statistics of the batch")
     return _affine((input - mean) * (variance + eps).rsqrt(), weight, bias)
+
+
+@rule("functional.instance_norm")
+def instance_norm(
+    input: Row,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Row:
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if running_mean is not None or running_var is not None:
+        raise Unsupported("takes the statistics of the batch")
+    return _affine(layer_norm(input, input.shape[2:], eps=eps), *_by_channel(input, weight, bias))

@@ -162,6 +162,8 @@ def tensor_split(input: Row, indices_or_sections: int | Sequence[int], dim: int 
 
 def _known(indices: object) -> Shape:
     """A list or a vector of indices that is the same at every step."""
+    if isinstance(indices, Tensor) and indices.dtype is torch.uint8:
+        indices = indices.bool()
     values = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
     if not isinstance(values, list | tuple | range) or not all(type(value) in (int, bool) for value in values):
         raise Unsupported("has indices that are values of the step, or have several axes")

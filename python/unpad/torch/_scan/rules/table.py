@@ -38,7 +38,9 @@ def rule(*names: str, shares: bool = False, draws: bool = False) -> Callable[[F]
             for namespace in _NAMESPACES:
                 if not prefix or namespace.__name__.rpartition(".")[2] == prefix:
                     _register(namespace, name, Rule(compute, name == "__setitem__", shares, draws))
-                    _register(namespace, in_place, Rule(compute, True, shares, draws))
+                    # In place, a view or a `detach` changes what a tensor is, and not its values.
+                    if draws or not shares:
+                        _register(namespace, in_place, Rule(compute, True, shares, draws))
         return compute
 
     return register
