@@ -119,7 +119,7 @@ class NormLstm(nn.Module):
 
     def forward(self, xs: PackedSequence, plain: bool) -> tuple[Tensor, Tensor]:
         """The output for each row of `xs.data`, and each sequence's last."""
-        zeros = torch.zeros(len(xs.sorted_indices), self.units)
+        zeros = self.from_state.weight.new_zeros(len(xs.sorted_indices), self.units)
         kept = nn.functional.dropout(zeros + 1, RECURRENT_DROPOUT, self.training)
         if plain:
             return self.loop(xs, zeros, kept[xs.sorted_indices])

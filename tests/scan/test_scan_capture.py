@@ -54,7 +54,7 @@ def test_it_streams_and_takes_narrower_weights(cell):
     rnn, x = capture(step, init, x[0]), x.numpy()
     expected, streams = rnn(x)[0], unpad.Streams(rnn)
     key = streams.open()
-    pieces = [streams.advance({key: piece})[key] for piece in (x[:1, 0], x[1:, 0])]
+    pieces = [streams.advance(key, piece) for piece in (x[:1, 0], x[1:, 0])]
     np.testing.assert_array_equal(np.concatenate(pieces), expected[:, 0])
     for precision in ("f16", "bf16", "int8"):
         assert 0 < np.abs(rnn.with_precision(precision)(x)[0] - expected).max() < 0.03

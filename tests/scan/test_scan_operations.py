@@ -1,12 +1,14 @@
 """Each operation, and random programs of all, beside the loop in float64. `make test` runs this on every SIMD level."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from operations import CORNERED, OPERATIONS, SMOOTH, WIDTH, closed_over
-from oracle import check, normal
+from oracle import assert_same, check, gradients, normal
 from torch.nn import functional as f
+from unpad.torch import scan
 
 
 def with_operation(name, batch):
@@ -38,6 +40,20 @@ def test_at_a_corner_it_chooses_as_pytorch_does(name):
     step, weights = with_operation(name, 20)
     h, x = ((torch.randint(-4, 5, (20, WIDTH)) / 2).double().requires_grad_() for _ in range(2))
     check(step, h, x[None], [1] * 20, weights)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_sequence_has_the_same_bits_alone(name):
+    w = {key: tensor.detach().float() for key, tensor in vars(closed_over(5)).items()}
+    h, x = torch.randn(5, WIDTH), torch.randn(3, 5, WIDTH)
+
+    def run(rows):
+        own = SimpleNamespace(**w | {key: w[key][rows] for key in ("given", "each")})
+        leaf = x[:, rows].clone().requires_grad_()
+        y = scan(lambda h, x: (OPERATIONS[name](h, x, own).tanh(),) * 2, h[rows], leaf, strict=True)[1]
+        return y, gradients(y.sum(), [leaf])[0]
+
+    assert_same(run(slice(3, 4)), [each[:, 3:4] for each in run(slice(None))], tolerance=0)
 
 
 def random_step(dice, batch):
