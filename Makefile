@@ -58,6 +58,7 @@ test: .venv/.dev build
 	$(CARGO_TEST)
 	levels=$$($(BIN)/python tests/lower_levels.py) && for level in $$levels; do \
 		UNPAD_SIMD=$$level $(CARGO_TEST) --test engine --test programs --test guard_pages || exit 1; \
+		UNPAD_SIMD=$$level $(BIN)/pytest tests/scan -k 'random_program or corner or test_scan_cells' || exit 1; \
 	done
 	$(BIN)/pytest
 

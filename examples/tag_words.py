@@ -216,7 +216,7 @@ def main() -> None:
     encoded = [vocabulary.encode(sentence) for sentence in training]
     torch.manual_seed(options.seed)
     model = Tagger(vocabulary, partial(NormBiLstm, plain=options.plain) if options.layer_norm else STOCK_BILSTM)
-    if not options.plain:
+    if not (options.plain or options.layer_norm):
         model = unpad.torch.accelerate(model)
 
     start = time.perf_counter()

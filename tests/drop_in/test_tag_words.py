@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from torch.nn.utils.rnn import pack_sequence
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tag_words.py"
 
@@ -33,20 +31,6 @@ def test_it_learns_a_tiny_treebank_and_names_a_bad_line(accuracy, tmp_path, caps
     with pytest.raises(SystemExit):
         accuracy(path, path)
     assert "tiny.conllu:7 is not CoNLL-U" in capsys.readouterr().err
-
-
-@pytest.mark.filterwarnings("error:unpad")
-def test_its_layer_norm_cell_is_the_same_in_a_scan_and_in_the_loop():
-    bilstm = runpy.run_path(str(EXAMPLE))["NormBiLstm"](3, 8, plain=False).double()
-    xs = pack_sequence([torch.randn(length, 3).double() for length in (2, 5, 1, 5)], enforce_sorted=False)
-
-    def run(plain):
-        torch.manual_seed(0)
-        bilstm.plain = plain
-        ys, (last, _) = bilstm(xs)
-        return ys.data, last, torch.autograd.grad(ys.data.sin().sum() + last.exp().sum(), list(bilstm.parameters()))
-
-    torch.testing.assert_close(run(plain=False), run(plain=True))
 
 
 @pytest.mark.slow

@@ -238,7 +238,7 @@ CORNERED = {
     "max": lambda a, b, w: a.max(1, True).values * b + flat(groups(b).min(dim=2)[0][..., None] * groups(a)),
     "argmax": lambda a, b, w: a.argmax(1, True) * b + b.min(1, True).indices,
     "where": lambda a, b, w: torch.where(a > b, a, w.v) + b.where(a <= 0, 0.5) + torch.where(w.given > 0, a, b),
-    "comparisons": lambda a, b, w: a * (a >= b) + (a < 0.5).double() + (a == b) * b - (a != 1).type_as(b),
+    "comparisons": lambda a, b, w: a * (a >= b) + (a < 0.5).to(a.dtype) + (a == b) * b - (a != 1).type_as(b),
     "logic": lambda a, b, w: a * ((a > 0) & ~(b > 0) | (a < -1) ^ (b > 1)) + b * (a > 1).any(1, keepdim=True),
     "masked_fill": lambda a, b, w: a.masked_fill(b > 0, -1) + b.masked_fill(w.v > 0, 0) * a.isfinite(),
     "rounding": lambda a, b, w: (a * 3).floor() + b.ceil() + a.round() + (b * 3).trunc() + a.frac(),

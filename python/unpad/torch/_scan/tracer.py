@@ -194,11 +194,11 @@ class _Tracer(TorchFunctionMode):
         """A state or an output."""
         graph, row = self.graph, self.rows([tensor])[0]
         if row.shape[:1] != (graph.batch_size,):
-            raise Unsupported(f"{name} does not have a row for each sequence")
+            raise Untraceable(name, "does not have a row for each sequence")
         if isinstance(row, Tensor):
             row = lifted(graph, row, 0)
         if row.axis != 0 and graph.batch_size > 1:
-            raise Unsupported(f"{name} {MIXES}")
+            raise Untraceable(name, MIXES)
         return row  # type: ignore[no-any-return]
 
 
@@ -262,7 +262,7 @@ def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph)
     new = [tracer.result(name, tensor) for name, tensor in zip(step.states, updates, strict=True)]
     for (name, old), row in zip(step.states.items(), new, strict=True):
         if row.dtype is not old.dtype and torch.promote_types(row.dtype, old.dtype) is not old.dtype:
-            raise Unsupported(f"{name} changes from {old.dtype} to {row.dtype}")
+            raise Untraceable(name, f"changes from {old.dtype} to {row.dtype}")
     return Trace(graph, floats, new, list(map(tracer.result, step.outputs or (), results)))
 
 
