@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numpy.lib.stride_tricks import as_strided
-from torch import Tensor
+from torch import Size, Tensor
 
 from .columns import Indices, Shape
 from .graph import Graph, Unsupported
@@ -12,6 +12,7 @@ from .proxies import Slot
 from .rows import MIXES, lifted, likely_axis
 
 _RANDOM = {"randint", "randint_like", "randperm", "multinomial", "poisson", "binomial", "random_", "geometric_"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _WRITING = {"__set__", "__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__"}
 
 
@@ -43,6 +44,9 @@ class Known:
         if options.get("out") is not None:
             self._check_write(options["out"])
         result = function(*arguments, **options)
+        if name in _UNINITIALISED or (name == "new" and all(isinstance(size, int | Size) for size in arguments[1:])):
+            # Two traces of one step must agree.
+            result.detach().zero_()
         self.calls.append((arguments, result))
         return result
 
