@@ -11,7 +11,6 @@ _State: TypeAlias = tuple[_Array, _Array | None]
 _Run: TypeAlias = tuple[tuple[str, int, int], Layout | None, _Mask | None]
 _Tensor: TypeAlias = Any
 _Direction: TypeAlias = tuple[Sequence[_Array], _Array | None]
-_Raw: TypeAlias = tuple[Any, int, str, Sequence[int]]
 
 VERSION: str
 
@@ -51,6 +50,8 @@ class Layout:
     def packed(
         rows: int, batch_sizes: _Integers, sorted_indices: _Integers | None, unsorted_indices: _Integers | None
     ) -> Layout: ...
+    @property
+    def has_empty(self) -> bool: ...
     @property
     def batch(self) -> int: ...
     @property
@@ -100,25 +101,46 @@ class SequenceRnn:
 
 @final
 class Gpu:
-    def __new__(cls, device: int, stream: int, allocate: Callable[[list[int], str], tuple[Any, int]]) -> Gpu: ...
-    def rearrange(self, x: _Raw, source: Layout, target: Layout, padding: bytes) -> list[Any]: ...
-    def reverse_sequence(self, x: _Raw, lengths: _Integers, seq_axis: int, batch_axis: int) -> list[Any]: ...
-    def embedding(self, x: _Raw, table: _Raw, padding_idx: int | None, max_norm: float, p: float) -> list[Any]: ...
-    def rnn(
-        self,
-        module: tuple[str, bool, Sequence[tuple[Sequence[_Raw], Sequence[_Raw | None]]]],
-        x: _Raw,
-        layout: Layout,
-        state: tuple[_Raw, _Raw | None] | None,
-    ) -> list[Any]: ...
-    def sequence_rnn(
-        self,
-        sides: Sequence[tuple[Sequence[_Raw], _Raw | None]],
-        options: tuple[int, bool, bool],
-        inputs: tuple[_Raw, _Raw | None],
-        layout: Layout,
-        states: Sequence[_Raw | None],
-    ) -> list[Any]: ...
+    def __new__(cls, empty: Callable[[str], _Tensor], stream: int) -> Gpu: ...
+    def paths(self) -> list[int]: ...
+
+_CudaRun: TypeAlias = tuple[Program, Layout, bool, str, _Tensor | None]
+
+def cuda_rearrange(gpu: Gpu, x: _Tensor, source: Layout, target: Layout, padding: bytes) -> list[_Tensor]: ...
+def cuda_reverse_sequence(
+    gpu: Gpu, x: _Tensor, lengths: _Integers, seq_axis: int, batch_axis: int
+) -> list[_Tensor]: ...
+def cuda_embedding(
+    gpu: Gpu, x: _Tensor, table: _Tensor, padding_idx: int | None, max_norm: float, p: float
+) -> list[_Tensor]: ...
+def cuda_layers(
+    gpu: Gpu,
+    structure: tuple[str, int, int],
+    weights: Sequence[_Tensor],
+    x: _Tensor,
+    layout: Layout,
+    state: Sequence[_Tensor],
+) -> list[_Tensor]: ...
+def layer_programs(structure: tuple[str, int, int], shapes: Sequence[Sequence[int]]) -> list[Program]: ...
+def cuda_sequence_rnn(
+    gpu: Gpu,
+    sides: Sequence[tuple[Sequence[_Tensor], _Tensor | None]],
+    options: tuple[int, bool, bool],
+    inputs: tuple[_Tensor, _Tensor | None],
+    layout: Layout,
+    states: Sequence[_Tensor | None],
+) -> list[_Tensor]: ...
+def cuda_forward(
+    gpu: Gpu, run: _CudaRun, tensors: Sequence[_Tensor], states: Sequence[_Tensor | None], record: bool
+) -> list[_Tensor]: ...
+def cuda_backward(
+    gpu: Gpu,
+    run: _CudaRun,
+    tensors: Sequence[_Tensor],
+    tape: _Tensor,
+    incoming: Sequence[Sequence[_Tensor | None]],
+    wanted: Sequence[bool],
+) -> list[_Tensor | None]: ...
 
 @final
 class Streams:

@@ -8,6 +8,7 @@ import torch
 import unpad.torch
 from gpu_case import DEVICE, ON_GPU, GpuCase, assert_near, needs_gpu
 from torch.nn.utils import rnn
+from unpad import _native
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -26,6 +27,18 @@ def oracle(layer, x, lengths, state=None):
     packed = rnn.pack_padded_sequence(x.cpu().double(), lengths, layer.batch_first, enforce_sorted=False)
     output, state = layer(packed, None if state is None else each(lambda part: part.cpu().double(), state))
     return rnn.pad_packed_sequence(output, layer.batch_first, total_length=x.shape[layer.batch_first])[0], state
+
+
+class Reads(torch.overrides.TorchFunctionMode):
+    """Lists the tensors that are brought to the host."""
+
+    def __init__(self):
+        self.tensors = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function.__name__ in ("cpu", "numpy", "tolist", "item"):
+            self.tensors.append(arguments[0])
+        return function(*arguments, **options or {})
 
 
 class Layers(GpuCase):
@@ -65,17 +78,28 @@ class Layers(GpuCase):
             with self.subTest(kind=kind, hidden=hidden, batch=batch):
                 self.check_repeats(kind, hidden, torch.randint(1, steps, (batch,)), runs=5)
 
-    @needs_gpu
-    def test_the_driver_grants_a_team_its_launch(self):
-        """If it refused, the layer would go step by step, and no test would reach the barrier between blocks."""
-        ours, _ = pair("LSTM", 8, 512)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.ours(ours, torch.randn(6, 3, 8, device=DEVICE))
-            torch.cuda.synchronize()
-        kernels = {event.name for event in profile.events()}
-        if not kernels & {"persistent", "finish_gates"}:
-            self.skipTest("the profiler sees no kernels, as under compute-sanitizer")
-        assert "finish_gates" not in kernels
+    def test_the_path_of_each_geometry_is_the_one_that_was_planned(self):
+        """If the driver refused a team its launch, no test would reach the barrier between blocks."""
+        x = torch.randn(2, 3, 8, device=DEVICE)
+        assert self.paths(pair("LSTM", 8, 64, bidirectional=True)[0], x) == {"block": 2}
+        assert self.paths(pair("LSTM", 8, 256, bidirectional=True)[0], x) == {"team": 2}
+        assert self.paths(pair("LSTM", 8, 11, proj_size=5)[0], x) == {"steps": 1}
+
+    def test_a_refused_launch_warns(self):
+        ours, _ = pair("GRU", 7, 11)
+        counts = iter([[0, 0, 0, 0], [0, 0, 1, 1]])
+        self.patch(_native.Gpu, "paths", lambda gpu: next(counts))
+        with self.assertWarnsRegex(UserWarning, "refused a cooperative launch"):
+            ours(torch.randn(3, 2, 7, device=DEVICE))
+
+    def test_the_indices_of_a_packed_batch_stay_on_the_device(self):
+        ours, theirs = pair("GRU", 7, 11)
+        x, lengths, state = torch.randn(3, 4, 7, device=DEVICE), [2, 3, 1, 3], torch.randn(1, 4, 11, device=DEVICE)
+        packed = rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        with Reads() as reads:
+            _, last = self.ours(ours, packed, state)
+        assert [tensor is packed.batch_sizes for tensor in reads.tensors] == [True]
+        assert_near(last, oracle(theirs, x, lengths, state)[1])
 
     def check_repeats(self, kind, hidden, lengths, runs):
         ours, theirs = pair(kind, 8, hidden, bidirectional=True)
@@ -131,13 +155,16 @@ class Layers(GpuCase):
         unpad.torch.set_cuda_enabled(False)
         self.theirs(ours.float(), x)
 
-    def test_autocast_sets_the_type(self):
+    def test_autocast_gives_one_type_on_every_path(self):
         ours, theirs = pair("GRU", 7, 11)
         x = torch.randn(3, 2, 7, device=DEVICE)
-        with torch.autocast(DEVICE, torch.bfloat16):
-            found = self.ours(ours, x)
-        assert found[0].dtype == torch.bfloat16
-        assert_near(found, theirs(x.cpu().double()), TOLERANCES[torch.bfloat16])
+        expected, masks = theirs(x.cpu().double()), [None, torch.ones(3, 2, dtype=torch.bool)]
+        for dtype, records, mask in itertools.product([torch.float16, torch.bfloat16], [False, True], masks):
+            with self.subTest(dtype=str(dtype), records=records, masked=mask is not None):
+                with torch.autocast(DEVICE, dtype), torch.set_grad_enabled(records):
+                    found = ours(x, mask=mask)
+                assert [part.dtype for part in found] == [torch.float16] * 2
+                assert_near(found, expected, TOLERANCES[dtype])
 
     def test_threads_share_a_layer(self):
         ours, theirs = pair("GRU", 7, 11)

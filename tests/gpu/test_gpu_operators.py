@@ -15,7 +15,14 @@ def values(shape, dtype):
 
 
 def embedding(weight, **options):
-    return unpad.torch.accelerate(torch.nn.Embedding.from_pretrained(weight, **options))
+    return unpad.torch.Embedding.from_pretrained(weight, **options)
+
+
+class NoMemory(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.Tensor.new_empty:
+            raise torch.OutOfMemoryError("full")
+        return function(*arguments, **options or {})
 
 
 class Operators(GpuCase):
@@ -83,6 +90,6 @@ class Operators(GpuCase):
 
     def test_the_allocators_own_error_reaches_the_caller(self):
         x = torch.zeros(2, 2, device=DEVICE)
-        self.patch(torch, "empty", side_effect=torch.OutOfMemoryError("full"))
-        with self.assertRaisesRegex(torch.OutOfMemoryError, "full"):
+        self.ours(unpad.torch.reverse_sequence, x, [1, 2], 0, 1)
+        with NoMemory(), self.assertRaisesRegex(torch.OutOfMemoryError, "full"):
             unpad.torch.reverse_sequence(x, [1, 2], 0, 1)

@@ -36,7 +36,7 @@ class SequenceRnn(GpuCase):
                         assert_near(ours, torch.from_numpy(expected), tolerance)
 
     def test_what_is_not_served_is_refused(self):
-        with self.assertRaisesRegex(ValueError, "float64 layers are not served"):
+        with self.assertRaisesRegex(ValueError, "float64 cells are not served"):
             unpad.torch.bidirectional_sequence_rnn(**arguments(None, False, torch.float64))
         tensors = arguments(None, False, torch.float32)
         tensors["fw_bias"].requires_grad_()

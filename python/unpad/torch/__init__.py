@@ -9,7 +9,7 @@ from . import _threads
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._classes import new_accelerated
 from ._convert import accelerate, accelerated, restore
-from ._cuda import set_cuda_enabled
+from ._cuda import cuda_paths, set_cuda_enabled
 from ._embedding import Embedding
 from ._explain import explain
 from ._frozen import freeze, unfreeze
@@ -41,6 +41,7 @@ __all__ = [
     "accelerated",
     "bidirectional_sequence_rnn",
     "capture",
+    "cuda_paths",
     "explain",
     "freeze",
     "new_accelerated",

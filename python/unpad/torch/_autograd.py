@@ -92,7 +92,7 @@ class _Recurrence(torch.autograd.Function):
                 "a weight of a recurrent layer has been modified by an inplace operation since its forward pass, but "
                 "a backward pass with create_graph=True or with batched gradients needs its old values."
             )
-        return None, None, *_gradients_by_steps(run, [x, *state, *weights], wanted, incoming)
+        return None, None, *gradients_by_steps(run, [x, *state, *weights], wanted, incoming)
 
 
 def _outputs_by_steps(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
@@ -100,21 +100,21 @@ def _outputs_by_steps(run: Run, x: Tensor, state: list[Tensor], weights: list[Te
         step = run._replace(layout=_native.Layout.padded(1, len(x), False, None))
         return [part[0] for part in _outputs_by_steps(step, x[None], [part[None] for part in state], weights)[1:]]
     # [time, batch]: the row of x that each step reads.
-    rows = origins(x.shape[:-1], between(run.layout, _native.padded_layout(run.layout, False, None)[0]))
+    rows = origins(x.shape[:-1], between(run.layout, _native.padded_layout(run.layout, False, None)[0])).to(x.device)
     live = rows >= 0
-    reset = None if run.reset is None else torch.from_numpy(run.reset).ravel()[rows]
+    reset = None if run.reset is None else torch.from_numpy(run.reset).to(x.device).ravel()[rows]
     y, final = run_steps(run.structure, x.flatten(0, -2)[rows], state, weights, live, reset)
     output = y.new_zeros(x.shape[:-1].numel(), y.shape[-1]).index_copy(0, rows[live], y[live])
     return [output.view(*x.shape[:-1], y.shape[-1]), *final]
 
 
-def _gradients_by_steps(
+def gradients_by_steps(
     run: Run, inputs: list[Tensor], wanted: Wanted, incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """The same gradients from PyTorch's operations, which can be differentiated again and batched."""
     create_graph, first_weight = torch.is_grad_enabled(), 1 + len(wanted.state)
     dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in inputs) else torch.float32
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         # Aliases keep each gradient to this one use of its tensor, which may be tied to another or derived from one.
         inputs = [tensor.view_as(tensor).to(dtype) for tensor in inputs]
         outputs = _outputs_by_steps(run, inputs[0], inputs[1:first_weight], inputs[first_weight:])

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor, nn
 
-from . import _cpu, _cuda, _fallback
+from . import _cpu, _cuda, _cuda_layers, _fallback
 from ._call import Call
 
 Observer: TypeAlias = Callable[[nn.Module, str | None], None]
@@ -22,18 +22,19 @@ def report(module: nn.Module, reason: str | None) -> None:
 
 def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
     """An eager `call` of `module`, outside any transform."""
-    reason = None
-    if not call.is_cell and _cuda.takes(call):
-        outputs = _cuda.layer(call)
-    elif not call.x.is_cpu:
-        reason = "the GPU's kernels take no gradient, dropout, reset, mask or float64"
-    else:
+    outputs: list[Tensor] | str = "the input is not on the CPU"
+    if is_ours_on_gpu := not call.is_cell and _cuda.is_open_to(call.x):
+        outputs = _cuda_layers.run(call)
+    elif call.x.is_cpu:
         try:
             outputs = _cpu.run(module, call)
         except BufferError as error:
-            reason = str(error)
-    if reason is not None:
-        outputs = _fallback.run(module, call)
+            outputs = str(error)
+    reason = None
+    if isinstance(outputs, str):
+        reason, outputs = outputs, _fallback.run(module, call)
+        if is_ours_on_gpu:
+            outputs = _cuda_layers.as_own(outputs)
     if OBSERVERS:
         report(module, reason)
     return outputs

@@ -47,7 +47,7 @@ def _forward(
 ) -> Any:
     x = input.data if isinstance(input, PackedSequence) else input
     reason = obstacle(x)
-    if reason is not None and not _cuda.serves(x):
+    if reason is not None and not _cuda.is_open_to(x):
         _dispatch.report(layer, reason)
         if _is_operator(layer, input, lengths, reset, mask):
             return _as_operator(layer, input, hx, lengths, reset, mask)

@@ -1,13 +1,14 @@
 """Describes PyTorch's forms of a batch to the engine."""
 
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _native
-from .._arrays import optional_vector, vector
+from .._arrays import I64, optional_vector, vector
 from .._batch import padded_layout
 from .._native import Layout
 from ._bridge import ArgumentError, AxesError, plain
@@ -65,12 +66,34 @@ def has_empty(sequence: PackedSequence) -> bool:
 
 
 def packed(sequence: PackedSequence) -> Layout:
+    data, batch_sizes, order, ranks = sequence
+    if not data.is_cpu and has_order_on_device(sequence):
+        # Each copy from a device waits for its stream.
+        order, ranks = torch.stack(cast(list[Tensor], [order, ranks])).cpu()
+    return _packed(data, batch_sizes, plain(order), plain(ranks))
+
+
+def has_order_on_device(sequence: PackedSequence) -> bool:
+    """Whether it has both kinds of indices, as PyTorch makes them: beside its data."""
+    data, _, order, ranks = sequence
+    if order is None or ranks is None or type(order) is not Tensor or type(ranks) is not Tensor:
+        return False
+    is_alike = order.dtype is ranks.dtype is torch.int64 and order.ndim == 1 and order.shape == ranks.shape
+    return is_alike and order.device == ranks.device == data.device
+
+
+def by_rank(data: Tensor, batch_sizes: Tensor, batch: int) -> Layout:
+    """Of a packed batch, with its sequences left in their packed order."""
+    return _packed(data, batch_sizes, np.arange(batch, dtype=I64), None)
+
+
+def _packed(data: Tensor, batch_sizes: Tensor, order: object, ranks: object) -> Layout:
     try:
         return Layout.packed(
-            len(sequence.data),
-            vector("batch_sizes", plain(sequence.batch_sizes)),
-            optional_vector("sorted_indices", plain(sequence.sorted_indices)),
-            optional_vector("unsorted_indices", plain(sequence.unsorted_indices)),
+            data.shape[0],
+            vector("batch_sizes", plain(batch_sizes)),
+            optional_vector("sorted_indices", order),
+            optional_vector("unsorted_indices", ranks),
         )
     except ValueError as error:
         raise ArgumentError(error) from None

@@ -80,6 +80,21 @@ def by_lengths(call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tensor]:
     return [y.view(*x.shape[:-1], y.size(-1)), *state]
 
 
+def by_layer(call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tensor]:
+    """Has `run` take one layer of `call` at a time, with its dropout between them."""
+    _, layers, directions = call.structure
+    if layers == 1:
+        return run(call._replace(dropout=0.0))
+    x, each, finals = call.x, len(call.weights) // layers, []
+    one = call._replace(structure=call.structure._replace(layers=1), dropout=0.0)
+    for layer in range(layers):
+        state = [part[layer * directions : (layer + 1) * directions] for part in call.state]
+        x = torch.nn.functional.dropout(x, call.dropout) if layer and call.dropout else x
+        x, *final = run(one._replace(weights=call.weights[layer * each : (layer + 1) * each], x=x, state=state))
+        finals.append(final)
+    return [x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
+
+
 def sorted_indices(sequence: PackedSequence) -> Tensor | None:
     """A batch that was built by hand may have only their inverse."""
     is_implied = sequence.sorted_indices is None and sequence.unsorted_indices is not None

@@ -91,6 +91,12 @@ def has_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks(False) is not None
 
 
+def current_stream(index: int) -> int:
+    """The handle of a GPU's current stream. The public way makes an object, which takes microseconds."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(raw(index) if raw else torch.cuda.current_stream(index).cuda_stream)
+
+
 def has_tracing_mode() -> bool:
     """Whether operations go to a proxy or to fake tensors."""
     return _count_dispatch_modes() > 0 and any(map(_get_dispatch_mode, _TRACING_MODES))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .. import _native
 from .._sequence_rnn import SequenceRnnResult, _activation_code
 from . import _cuda, _layouts
 
@@ -43,16 +43,15 @@ def bidirectional_sequence_rnn(
         raise ValueError(f"input has shape {list(input.shape)}, but must have rank 3.")
     if any(weight is None for weight in (*fw, *bw)):
         raise ValueError("each direction needs its weights, recurrent weights and bias, but one of them is None.")
-    device, layout = input.device, _layouts.of_sequence_rnn(input, lengths, time_major)
-    sides = [
-        ([_cuda._raw(f"a {name} weight", weight, device) for weight in side], _cuda._raw("an aux weight", aux, device))
-        for name, side, aux in zip(("fw", "bw"), (fw, bw), aux_weights, strict=True)
-    ]
-    fw_output, bw_output, fw_state, bw_state = _cuda._gpu(device).sequence_rnn(
-        sides,
+    layout = _layouts.of_sequence_rnn(input, lengths, time_major)
+    fw_output, bw_output, fw_state, bw_state = _cuda.run_loops(
+        "bidirectional_sequence_rnn",
+        _native.cuda_sequence_rnn,
+        input.device,
+        [(fw, fw_aux_weights), (bw, bw_aux_weights)],
         (_activation_code(activation), bool(parallel_linking), bool(merge_outputs)),
-        (_cuda._raw("input", input, device), _cuda._raw("aux_input", aux_input, device)),
+        (input, aux_input),
         layout,
-        [_cuda._raw("a hidden state", state, device, torch.float32) for state in states],
+        [None if state is None else state.float() for state in states],
     )
     return SequenceRnnResult(fw_output, bw_output, fw_state.to(input.dtype), bw_state.to(input.dtype))

@@ -86,7 +86,8 @@ fn an_input_at_an_odd_offset_gets_narrow_words() {
     let gpu = gpu();
     let whole = gpu.upload(&Array::from_iter(0..12i32)).unwrap();
     // SAFETY: it is 8 of the 12 elements, which it keeps alive.
-    let input = unsafe { Tensor::from_raw(0, whole.address() + 4, DType::I32, vec![2, 1, 4], whole) }.unwrap();
+    let input =
+        unsafe { Tensor::from_raw(whole.device(), whole.address() + 4, DType::I32, vec![2, 1, 4], whole) }.unwrap();
     let output = gpu.reverse_sequence(&input, &[2], 0, 1).unwrap();
     assert_eq!(gpu.download::<i32>(&output).unwrap(), array![[[5, 6, 7, 8]], [[1, 2, 3, 4]]].into_dyn());
 }

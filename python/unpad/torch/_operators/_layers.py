@@ -46,21 +46,8 @@ def run_layer(call: Call) -> list[Tensor]:
     if call.offsets is not None and call.lengths is not None:
         return _portable.by_lengths(call, run_layer)
     if call.dropout:
-        return _by_layer(call)
+        return _portable.by_layer(call, run_layer)
     return list(OPERATORS.rnn(*_flattened(call)))
-
-
-def _by_layer(call: Call) -> list[Tensor]:
-    """With dropout between the layers."""
-    mode, layers, directions = call.structure
-    x, each, finals = call.x, len(call.weights) // layers, []
-    for layer in range(layers):
-        state = [part[layer * directions : (layer + 1) * directions] for part in call.state]
-        x = torch.nn.functional.dropout(x, call.dropout) if layer else x
-        weights, structure = call.weights[layer * each : (layer + 1) * each], Structure(mode, 1, directions)
-        x, *final = run_layer(call._replace(structure=structure, weights=weights, x=x, state=state, dropout=0.0))
-        finals.append(final)
-    return [x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
 
 
 @composite(f"rnn({_CALL}) -> Tensor[]")

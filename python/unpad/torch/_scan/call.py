@@ -16,7 +16,7 @@ from . import fused, loop
 from .batch import Batch
 from .graph import Graph
 from .programs import check_repeats, compiled
-from .runners import RUNNERS
+from .runners import runner_on
 from .step import FlatStep
 from .tracer import Untraceable, trace
 
@@ -77,13 +77,13 @@ def scan(
     flat = FlatStep(step, init, xs)
     batch = Batch(flat.inputs, next(iter(flat.states.values()), None), lengths, mask, batch_first)
     flat.check_states(batch.size)
-    runner, reverse, reason = RUNNERS.get(batch.device.type), bool(reverse), None
-    if runner is not None and mode_obstacle() is None and runner.takes(batch.device) and batch.size and batch.steps:
+    runner, reverse, reason = runner_on(batch.device), bool(reverse), None
+    if runner is not None and mode_obstacle() is None and batch.size and batch.steps:
         record = partial(trace, flat, batch.tensors, len(batch.leading), partial(Graph, batch.size, batch.device))
         code = _code(step) or type(step)
         try:
             traced = record()
-            program = compiled(traced)
+            program, runner = compiled(traced), runner.fitted(traced)
             again = None if code in program.repeated else record()
         except Exception as error:  # If the step is at fault, the loop raises the error in PyTorch's words.
             reason = explained(error, step)
