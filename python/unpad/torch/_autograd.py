@@ -34,7 +34,7 @@ def recorded(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], de
         x = x.clone(memory_format=torch.contiguous_format)
     if is_cast or not weights[1].requires_grad or is_packed:
         state = [part.clone() for part in state]
-    share = _deferred.share_of(run.structure, x, weights) if defers else None
+    share = _deferred.share_of(run, x, weights) if defers else None
     return [*_Recurrence.apply((run, len(state), share), share and share.link, x, *state, *weights)]
 
 

@@ -16,20 +16,21 @@ from ._moves import between, rearranged
 
 
 def run(module: nn.Module, call: Call) -> list[Tensor]:
+    rounds = _engine.rounds(call.x, call.state, call.weights)
     if call.is_cell:
-        return _run(Run(call.structure, None, None), call.x, call.state, call.weights, module)
+        return _run(Run(call.structure, None, None, rounds), call.x, call.state, call.weights, module)
     layout = _layouts.of_call(call)
     reset = None if call.reset is None else mask("reset", plain(call.reset))
     if not call.dropout:
-        return _run(Run(call.structure, layout, reset), call.x, call.state, call.weights, module)
+        return _run(Run(call.structure, layout, reset, rounds), call.x, call.state, call.weights, module)
     if call.lengths is None and call.mask is None:
-        return _by_layer(Run(call.structure, layout, reset), call.x, call.state, call.weights, call.dropout)
+        return _by_layer(Run(call.structure, layout, reset, rounds), call.x, call.state, call.weights, call.dropout)
 
     # Neither masks nor activations are to be made of the padding.
     packed = _native.packed_layout(layout, False)[0]
     reset = None if reset is None else between(layout, packed)(reset, np.array(False))
     x = rearranged(call.x, layout, packed)
-    y, *state = _by_layer(Run(call.structure, packed, reset), x, call.state, call.weights, call.dropout)
+    y, *state = _by_layer(Run(call.structure, packed, reset, rounds), x, call.state, call.weights, call.dropout)
     return [rearranged(y, packed, layout), *state]
 
 
@@ -42,7 +43,7 @@ def _run(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], module
                 if defers and run.structure.layers > 1:
                     return _by_layer(run, x, state, weights, 0.0)
                 return recorded(run, x, state, weights, defers)
-    frozen = None if module is None else packed_weights(module, run.structure, weights)
+    frozen = None if module is None else packed_weights(module, run, weights)
     return _engine.forward(run, x, state, weights, frozen)
 
 

@@ -18,7 +18,6 @@ from torch import Tensor
 from . import _engine, _private
 from ._bridge import uncompiled
 from ._engine import Run, Wanted
-from ._steps import Structure
 
 _LEAST_WEIGHTS = 1 << 16
 """In both matrices. Below that, a step's gradients cost less than setting its rows aside."""
@@ -54,8 +53,8 @@ class _Step(NamedTuple):
 class _Owed:
     """The steps whose gradients are still to be computed."""
 
-    def __init__(self, structure: Structure, key: Hashable) -> None:
-        self.run, self.key = Run(structure, None, None), key
+    def __init__(self, run: Run, key: Hashable) -> None:
+        self.run, self.key = run._replace(layout=None), key
         self.passes: dict[int, tuple[list[_Step], Sequence[Tensor], Sequence[bool]]] = {}
         """For each backward pass, its steps, their weights and which of those want a gradient."""
 
@@ -90,8 +89,8 @@ class _Sum(torch.autograd.Function):
 class Share:
     """What the steps of one set of weights have in common. Their nodes keep it alive."""
 
-    def __init__(self, structure: Structure, key: Hashable, weights: Sequence[Tensor]) -> None:
-        self._owed = _Owed(structure, key)
+    def __init__(self, run: Run, key: Hashable, weights: Sequence[Tensor]) -> None:
+        self._owed = _Owed(run, key)
         self.link: Tensor = _Sum.apply(self._owed, *weights)
         """To be an input of each step's node."""
 
@@ -136,12 +135,12 @@ def _rows(run: Run, x: Tensor, incoming: Sequence[Tensor | None], width: int) ->
 _OPEN: WeakValueDictionary[Hashable, Share] = WeakValueDictionary()
 
 
-def share_of(structure: Structure, x: Tensor, weights: Sequence[Tensor]) -> Share:
+def share_of(run: Run, x: Tensor, weights: Sequence[Tensor]) -> Share:
     """The one that earlier steps of these weights have, unless a backward pass has been through it."""
     # Where each gradient goes. The share's node holds a leaf that needs one, so no other tensor gets its `id`.
     targets = [(w.grad_fn or id(w), w.output_nr, w.requires_grad, w.data_ptr(), w.shape) for w in weights]
-    key = (structure, x.dtype, *targets)
+    key = (run.structure, run.rounds, x.dtype, *targets)
     share = _OPEN.get(key)
     if share is None:
-        share = _OPEN[key] = Share(structure, key, weights)
+        share = _OPEN[key] = Share(run, key, weights)
     return share

@@ -22,7 +22,7 @@ class Run(NamedTuple):
     layout: _native.Layout | None
     """None for a cell."""
     reset: Array | None
-    rounds: bool = False
+    rounds: bool
     """Products round their operands to bf16."""
 
 
@@ -32,6 +32,14 @@ class Wanted(NamedTuple):
     x: bool
     state: Sequence[bool]
     weights: Sequence[bool]
+
+
+def rounds(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    """Whether PyTorch would multiply these in bf16. Neither the sizes nor the CPU have a say."""
+    if not torch.is_autocast_enabled("cpu"):
+        return x.dtype is torch.bfloat16
+    has_double = any(tensor.dtype is torch.float64 for tensor in (x, *state, *weights))
+    return torch.get_autocast_dtype("cpu") is torch.bfloat16 and not has_double
 
 
 def forward(

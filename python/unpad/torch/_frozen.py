@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .. import _native
 from . import _private
 from ._bridge import check_model, view
-from ._steps import Structure, by_field
+from ._engine import Run
+from ._steps import by_field
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -19,6 +20,7 @@ _NONLINEARITIES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
 class _Packed(NamedTuple):
     rnn: _native.Rnn
+    rounds: bool
     stamps: Sequence[tuple[object, ...]]
     sources: list[Tensor]
     """Held so that no other tensor can get their addresses."""
@@ -31,25 +33,27 @@ class Freezable:
 _FROZEN: WeakKeyDictionary[nn.Module, _Packed | None] = WeakKeyDictionary()
 
 
-def _pack(structure: Structure, weights: Sequence[Tensor]) -> _native.Rnn:
+def _pack(run: Run, weights: Sequence[Tensor]) -> _native.Rnn:
+    structure = run.structure
     dtype = torch.promote_types(weights[0].dtype, torch.float32)
     arrays = []
     for index, fields in enumerate(by_field(structure, weights)):
         layer, is_reverse = divmod(index, structure.directions)
         suffix = f"_l{layer}_reverse" if is_reverse else f"_l{layer}"
         arrays += [(field + suffix, view(weight.to(dtype))) for field, weight in fields.items()]
-    return _native.Rnn.from_state_dict(arrays, "", _NONLINEARITIES.get(structure.mode))
+    rnn = _native.Rnn.from_state_dict(arrays, "", _NONLINEARITIES.get(structure.mode))
+    return rnn.with_precision("fast-bf16") if run.rounds else rnn
 
 
-def packed_weights(module: nn.Module, structure: Structure, weights: Sequence[Tensor]) -> _native.Rnn | None:
+def packed_weights(module: nn.Module, run: Run, weights: Sequence[Tensor]) -> _native.Rnn | None:
     """Those of a frozen module. They are packed again after any change that PyTorch tracks."""
     if not _FROZEN or module not in _FROZEN:
         return None
     stamps = [(w.data_ptr(), w.shape, w.stride(), 0 if w.is_inference() else _private.version(w)) for w in weights]
     packed = _FROZEN.get(module)
-    if packed is None or packed.stamps != stamps:
+    if packed is None or packed.stamps != stamps or packed.rounds != run.rounds:
         sources = [weight.detach() for weight in weights]
-        packed = _FROZEN[module] = _Packed(_pack(structure, sources), stamps, sources)
+        packed = _FROZEN[module] = _Packed(_pack(run, sources), run.rounds, stamps, sources)
     return packed.rnn
 
 
