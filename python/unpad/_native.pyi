@@ -8,7 +8,7 @@ _Array: TypeAlias = NDArray[Any]
 _Integers: TypeAlias = NDArray[np.int64]
 _Mask: TypeAlias = NDArray[np.bool_]
 _State: TypeAlias = tuple[_Array, _Array | None]
-_Run: TypeAlias = tuple[tuple[str, int, int], Layout | None, _Mask | None]
+_Run: TypeAlias = tuple[tuple[str, int, int], Layout | None, _Mask | None, bool]
 _Tensor: TypeAlias = Any
 _Direction: TypeAlias = tuple[Sequence[_Array], _Array | None]
 
@@ -154,13 +154,14 @@ class Streams:
     def advance(self, ids: _Integers, x: _Array, layout: Layout, reset: _Mask | None, output: _Array) -> None: ...
 
 def connect_pytorch(exchange: object, plain_types: Sequence[type], plain_copy: Callable[[object], _Tensor]) -> bool: ...
+def tape_width(structure: tuple[str, int, int], weights: Sequence[_Array]) -> int: ...
 def forward(
     run: _Run,
     x: _Tensor,
     state: Sequence[_Tensor],
     weights: Sequence[_Tensor],
     frozen: Rnn | None,
-    record: bool,
+    record: int | None,
     autocast: bool,
     threads: int,
 ) -> list[_Tensor]: ...

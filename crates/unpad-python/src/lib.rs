@@ -63,6 +63,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<rnn::EmbeddedRnn>()?;
     module.add_class::<sequence_rnn::SequenceRnn>()?;
     module.add_class::<streams::Streams>()?;
+    module.add_function(wrap_pyfunction!(train::tape_width, module)?)?;
     module.add_function(wrap_pyfunction!(train::forward, module)?)?;
     module.add_function(wrap_pyfunction!(train::backward, module)?)?;
     module.add_function(wrap_pyfunction!(scan::scan_forward, module)?)?;

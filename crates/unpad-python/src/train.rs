@@ -54,10 +54,14 @@ impl Structure {
     }
 
     fn stack<'a, W: Weight>(&self, tensors: &'a [Tensor]) -> PyResult<Stack<'a, W>> {
-        fn values<'a, W: Weight, D: Dimension>(tensor: &'a Tensor) -> PyResult<CowArray<'a, W, D>> {
-            ranked("a weight", W::of(tensor)?)
+        self.stack_of(tensors.iter().map(W::of).collect::<PyResult<_>>()?)
+    }
+
+    fn stack_of<'a, W: Weight>(&self, arrays: Vec<CowArray<'a, W, IxDyn>>) -> PyResult<Stack<'a, W>> {
+        fn values<W: Weight, D: Dimension>(array: CowArray<W, IxDyn>) -> PyResult<CowArray<W, D>> {
+            ranked("a weight", array)
         }
-        let all = self.directions(Vec::from_iter(tensors))?.map(|(cell, reverse, [ih, hh], [bias_ih, bias_hh, hr])| {
+        let all = self.directions(arrays)?.map(|(cell, reverse, [ih, hh], [bias_ih, bias_hh, hr])| {
             let mut weights = Weights::of_elements(cell, values(ih)?, values(hh)?);
             weights.reverse = reverse;
             weights.bias_ih = bias_ih.map(values).transpose()?;
@@ -122,8 +126,20 @@ impl<'a> Opened<'a> {
     }
 }
 
+/// The numbers that a tape has for each token. Only the shapes of the `weights` and their type are read.
+#[pyfunction]
+pub fn tape_width(structure: Structure, weights: Vec<AnyArray>) -> PyResult<usize> {
+    fn width<T: Compute + Weight + numpy::Element>(structure: &Structure, weights: &[AnyArray]) -> PyResult<usize> {
+        let arrays = weights.iter().map(read::<T>).collect::<PyResult<Vec<_>>>()?;
+        let stack = structure.stack_of(arrays.iter().map(|array| array.as_array().into()).collect())?;
+        stack.tape_len(&unpad::Layout::concatenated(&[1]).raise()?).raise()
+    }
+    if weights.iter().any(is_f64) { width::<f64>(&structure, &weights) } else { width::<f32>(&structure, &weights) }
+}
+
 /// The output unless the call is a cell's, the final state's parts, and the tape if `record`.
 ///
+/// The tape is filled up with zeros to `record` numbers, if it has fewer.
 /// `frozen` is the same weights, packed. The tensors may only differ in type under `autocast`.
 #[pyfunction]
 #[allow(clippy::too_many_arguments, reason = "Python takes longer to group them than a small call takes")]
@@ -134,7 +150,7 @@ pub fn forward<'py>(
     state: Vec<Tensor>,
     weights: Vec<Tensor>,
     frozen: Option<&Rnn>,
-    record: bool,
+    record: Option<usize>,
     autocast: bool,
     threads: usize,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -146,7 +162,7 @@ pub fn forward<'py>(
     by_weights!(floats().fold(x.float, Float::promoted) == Float::F64, weights, T, W => {
         let stack;
         let source = match frozen {
-            Some(rnn) if !record => Source::Frozen(rnn.computing_in::<T>()?),
+            Some(rnn) if record.is_none() => Source::Frozen(rnn.computing_in::<T>()?),
             _ => {
                 stack = run.0.stack::<W>(&weights)?;
                 Source::Borrowed(stack.in_place().with_precision(precision(run.3)).raise()?)
@@ -162,14 +178,18 @@ pub fn forward<'py>(
         let mut last = opened.state(zeros.raise()?, state.iter().map(Some))?;
         let mut output = NewTensor::<T>::new(&Vec::from_iter(opened.layout.leading_axes().chain([width])))?;
         let rows = output.view_mut();
-        let mut tape = match &source {
-            Source::Borrowed(stack) if record => Some(NewTensor::<T>::new(&[stack.tape_len(&opened.layout).raise()?])?),
-            _ => None,
+        let used = match &source {
+            Source::Borrowed(stack) if record.is_some() => stack.tape_len(&opened.layout).raise()?,
+            _ => 0,
         };
+        let mut tape = record.map(|least| NewTensor::<T>::new(&[used.max(least)])).transpose()?;
+        if let Some(tape) = &mut tape {
+            tape[used..].fill(T::default());
+        }
         released(py, || {
             on_threads(Some(threads), || match (&source, &mut tape) {
                 (Source::Frozen(rnn), _) => rnn.run_into(batch, rows, &mut last),
-                (Source::Borrowed(stack), Some(tape)) => stack.record_onto(batch, rows, &mut last, tape),
+                (Source::Borrowed(stack), Some(tape)) => stack.record_onto(batch, rows, &mut last, &mut tape[..used]),
                 (Source::Borrowed(stack), None) => stack.run_into(batch, rows, &mut last),
             })
         })?;

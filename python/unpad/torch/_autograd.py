@@ -60,7 +60,7 @@ class _Recurrence(torch.autograd.Function):
         """`others` are the parts of the state, then the weights."""
         run, parts, ctx.share = setting
         state, weights = others[:parts], others[parts:]
-        *outputs, tape = _engine.forward(run, x, state, weights, record=True)
+        *outputs, tape = _engine.forward(run, x, state, weights, record=0)
         is_long = run.layout is not None and run.layout.steps > 1
         wanted, are_read = _plan(run.structure, parts, ctx.needs_input_grad[2:], is_long)
         saved, unsaved = [tape, x, *state], []

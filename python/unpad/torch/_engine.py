@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _native
 from .._arrays import Array
 from ._bridge import profiled
+from ._private import is_profiling
 from ._steps import Structure
 
 
@@ -22,7 +23,7 @@ class Run(NamedTuple):
     layout: _native.Layout | None
     """None for a cell."""
     reset: Array | None
-    rounds: bool
+    rounds: bool = False
     """Products round their operands to bf16."""
 
 
@@ -48,14 +49,17 @@ def forward(
     state: Sequence[Tensor],
     weights: Sequence[Tensor],
     frozen: _native.Rnn | None = None,
-    record: bool = False,
+    record: int | None = None,
 ) -> list[Tensor]:
-    """The output unless the run is a cell's, the final state's parts, and the tape if `record`.
+    """The output unless the run is a cell's, the final state's parts, and the tape unless `record` is None.
 
     An empty `state` is zero. `frozen` is the same weights, packed. The output has the dtype of `x`.
+    The tape is filled up with zeros to `record` numbers, if it has fewer.
     """
-    name, autocast, threads = run.structure.mode.lower(), torch.is_autocast_enabled("cpu"), torch.get_num_threads()
-    return profiled(name, _native.forward, run, x, state, weights, frozen, record, autocast, threads)
+    arguments = (run, x, state, weights, frozen, record, torch.is_autocast_enabled("cpu"), torch.get_num_threads())
+    if is_profiling():
+        return profiled(run.structure.mode.lower(), _native.forward, *arguments)
+    return _native.forward(*arguments)
 
 
 def backward(

@@ -29,6 +29,8 @@ mod amx;
 mod blocks;
 mod format;
 mod in_place;
+#[cfg(target_arch = "x86_64")]
+mod one_row;
 mod pack;
 mod rounded;
 mod staging;

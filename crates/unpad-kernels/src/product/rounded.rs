@@ -37,6 +37,9 @@ pub(crate) struct Bf16Kernel {
     tiling: Tiling<f32>,
     /// The rounding and the f32 product of ordinary instructions, if they give the same bits.
     ordinary: Option<(Round, Multiply)>,
+    /// It runs on the real AVX512-BF16, and so may use `one_row`.
+    #[cfg(target_arch = "x86_64")]
+    takes_one_row: bool,
 }
 
 impl Bf16Kernel {
@@ -53,6 +56,8 @@ impl Bf16Kernel {
                 multiply: blocks::multiply::<V, false>,
             },
             ordinary: Some((round::<V, false>, super::multiply::<V>)),
+            #[cfg(target_arch = "x86_64")]
+            takes_one_row: false,
         }
     }
 
@@ -69,6 +74,9 @@ impl Bf16Kernel {
                 per_element: 2,
                 multiply: blocks::multiply::<V, true>,
             },
+            // Narrower vectors only have a model of the instructions.
+            #[cfg(target_arch = "x86_64")]
+            takes_one_row: size_of::<V>() == LINE,
             ..Self::ordinary::<V>()
         }
     }
@@ -77,7 +85,7 @@ impl Bf16Kernel {
     #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
     pub const fn amx<V: Vector<T = f32>, I: crate::simd::amx::Instructions>() -> Self {
         let tiling = Tiling { multiply: super::amx::multiply::<V, I>, ..Self::dot::<V>().tiling };
-        Self { name: "amx", speed: 4, round: round::<V, true>, tiling, ordinary: None }
+        Self { name: "amx", speed: 4, round: round::<V, true>, tiling, ordinary: None, ..Self::ordinary::<V>() }
     }
 
     /// Packs panels of [`Stored::Bf16`].
@@ -96,7 +104,11 @@ impl Bf16Kernel {
         let mut room = Room(MaybeUninit::uninit());
 
         let is_exact = matches!(product.right, Right::Unpacked(Unpacked { elements: Elements::Bf16(_), .. }));
-        let in_place = self.ordinary.filter(|_| is_exact && product.rows <= FEW_ROWS);
+        #[cfg(target_arch = "x86_64")]
+        let is_one_row = self.takes_one_row && super::one_row::matrix_of(product).is_some();
+        #[cfg(not(target_arch = "x86_64"))]
+        let is_one_row = false;
+        let in_place = self.ordinary.filter(|_| is_exact && product.rows <= FEW_ROWS && !is_one_row);
         let (round, per_element) = in_place.map_or((self.round, self.tiling.per_element), |(round, _)| (round, 1));
         let terms_per_line = per_element * lanes::<f32>();
         let longest = (ROOM / product.rows.min(BLOCK_ROWS) - 1) * terms_per_line / DEPTH * DEPTH;
@@ -115,6 +127,11 @@ impl Bf16Kernel {
                 // room. `rounded` is the same with that copy as its left operand, in the form that the kernel reads.
                 unsafe {
                     round(&part, left);
+                    #[cfg(target_arch = "x86_64")]
+                    if let Some(matrix) = super::one_row::matrix_of(&rounded).filter(|_| is_one_row) {
+                        super::one_row::multiply(&rounded, matrix);
+                        continue;
+                    }
                     match (in_place, rounded.right) {
                         (Some((_, multiply)), _) => multiply(&rounded),
                         (None, Right::Unpacked(matrix)) => {

@@ -1,12 +1,16 @@
 """A layer's call."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ... import _native
 from ..._arrays import mask as as_flags
 from .. import _engine, _fallback, _layouts, _portable
 from .._bridge import is_traced, plain
@@ -59,13 +63,32 @@ def _rnn(*arguments: Any) -> list[Tensor]:
     elif needs_standard_operations(call.x):
         return _fallback.run(None, call)
     records = torch.is_grad_enabled() and any(each.requires_grad for each in (call.x, *call.state, *call.weights))
-    return list(OPERATORS.rnn_forward(*arguments, torch.is_autocast_enabled("cpu"), records)[:-1])
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return list(OPERATORS.rnn_forward(*arguments, autocast, records)[:-1])
 
 
 def _run(call: Call) -> Run:
-    return Run(
-        call.structure, _layouts.of_call(call), None if call.reset is None else as_flags("reset", plain(call.reset))
-    )
+    reset = None if call.reset is None else as_flags("reset", plain(call.reset))
+    return Run(call.structure, _layouts.of_call(call), reset, _engine.rounds(call.x, call.state, call.weights))
+
+
+def _under(autocast: torch.dtype | None) -> torch.autocast:
+    """A graph runs outside the autocast that it was traced under."""
+    return torch.autocast("cpu", autocast, enabled=autocast is not None)
+
+
+def _is_double(call: Call) -> bool:
+    return any(tensor.dtype is torch.float64 for tensor in (call.x, *call.state, *call.weights))
+
+
+def _tape_width(call: Call) -> int:
+    """The numbers in the tape for each token."""
+    return _width_for(call.structure, tuple(tuple(map(int, weight.shape)) for weight in call.weights), _is_double(call))
+
+
+@lru_cache(256)
+def _width_for(structure: Structure, shapes: tuple[tuple[int, ...], ...], is_double: bool) -> int:
+    return _native.tape_width(structure, [np.empty(shape, np.float64 if is_double else np.float32) for shape in shapes])
 
 
 def _batch(call: Call) -> Any:
@@ -89,17 +112,24 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     state = [
         x.new_empty(layers * directions, batch, size, dtype=dtype) for size, dtype in zip(widths, dtypes, strict=True)
     ]
-    tape = x.new_empty(int(records), dtype=torch.uint8)
+    numbers = prod(x.shape[:-1]) * _tape_width(call) if records else 0
+    tape = x.new_empty(numbers, dtype=torch.float64 if _is_double(call) else torch.float32)
     return [x.new_empty(*x.shape[:-1], directions * width), *state, tape]
 
 
-@kernel(f"rnn_forward({_CALL}, bool autocast, bool records) -> Tensor[]", _forward_shapes)
+@kernel(f"rnn_forward({_CALL}, ScalarType? autocast, bool records) -> Tensor[]", _forward_shapes)
 def _rnn_forward(*arguments: Any) -> list[Tensor]:
-    """The output, the final state's parts, and the tape, which is empty unless it `records`."""
+    """The output, the final state's parts, and the tape, which is empty unless it `records`.
+
+    The size of the tape must follow from shapes, so it has room for the padding too.
+    """
     call, (autocast, records) = _split(arguments)
-    with torch.autocast("cpu", enabled=autocast):
-        outputs = _engine.forward(_run(call), call.x, call.state, call.weights, record=records)
-    return outputs if records else [*outputs, torch.empty(0, dtype=torch.uint8)]
+    numbers = prod(call.x.shape[:-1]) * _tape_width(call) if records else None
+    with _under(autocast):
+        outputs = _engine.forward(_run(call), call.x, call.state, call.weights, record=numbers)
+    if records:
+        return outputs
+    return [*outputs, call.x.new_empty(0, dtype=torch.float64 if _is_double(call) else torch.float32)]
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -109,7 +139,7 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
 
 
 @kernel(
-    f"rnn_backward({_CALL}, bool autocast, Tensor tape, Tensor?[] incoming, bool[] wanted) -> Tensor[]",
+    f"rnn_backward({_CALL}, ScalarType? autocast, Tensor tape, Tensor?[] incoming, bool[] wanted) -> Tensor[]",
     _backward_shapes,
 )
 def _rnn_backward(*arguments: Any) -> list[Tensor]:
@@ -117,8 +147,11 @@ def _rnn_backward(*arguments: Any) -> list[Tensor]:
     call, (autocast, tape, incoming, flags) = _split(arguments)
     first_weight = 1 + len(call.state)
     wanted = Wanted(flags[0], flags[1:first_weight], flags[first_weight:])
-    with torch.autocast("cpu", enabled=autocast):
-        gradients = _engine.backward(_run(call), tape, call.x, call.state, call.weights, incoming, wanted)
+    with _under(autocast):
+        run = _run(call)
+    assert run.layout is not None
+    used = tape[: run.layout.tokens * _tape_width(call)]
+    gradients = _engine.backward(run, used, call.x, call.weights, incoming, wanted)
     inputs = [call.x, *call.state, *call.weights]
     return [gradient.to(each.dtype) for gradient, each in zip(gradients, inputs, strict=True) if gradient is not None]
 
