@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 from unpad import _native
-from unpad.torch import _autograd, _dispatch
+from unpad.torch import _autograd, _cpu, _dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,7 @@ def engine(request, monkeypatch):
     for name in ("embedding", "rearrange", "reverse_sequence"):
         count(_native, name, name)
     count(_native, "forward", "recurrence")
+    monkeypatch.setattr(_cpu, "HAS_AMX", False)
     is_exempt = request.node.get_closest_marker("without_engine")
     if not is_exempt:
         monkeypatch.setattr(

@@ -130,11 +130,11 @@ def test_autocast_takes_mixed_dtypes_and_rounds_no_state():
         x = front(torch.randn(5, 4, 3))
         y = layer(x, (torch.zeros(1, 4, 4),) * 2, LENGTHS)[0]
         h = cell(y[0], torch.zeros(4, 2))
-        assert layer(x.float())[0].dtype == torch.float32
+        wide = layer(x.float(), lengths=LENGTHS)[0], cell(y[0].float())
     h.sum().backward()
     assert front.weight.grad.any() and layer.weight_hh_l0.grad.dtype == torch.float32
-    assert_close(y, layer(x.float(), lengths=LENGTHS)[0].bfloat16(), rtol=0, atol=0)
-    assert_close(h, cell(y[0].float()), rtol=0, atol=0)
+    assert wide[0].dtype == torch.float32
+    assert_close((y, h), (wide[0].bfloat16(), wide[1]), rtol=0, atol=0)
 
 
 def test_pytorchs_thread_count_is_used(monkeypatch):

@@ -12,29 +12,23 @@ from unpad.torch import _dispatch
 
 
 @pytest.mark.without_engine
-def test_dynamo_is_not_imported_and_a_lost_private_name_leaves_calls_to_pytorch():
-    code = """
+@pytest.mark.parametrize("lost", [None, pytest.param("_will_engine_execute_node", marks=pytest.mark.slow)])
+def test_dynamo_is_not_imported_and_a_lost_private_name_leaves_calls_to_pytorch(lost):
+    code = f"""
         import sys, warnings, torch
-        stock, x = torch.nn.GRU(3, 4), torch.randn(5, 2, 3)
-        expected = stock(x[:2])[1]
+        vars(torch._C).pop({lost!r}, None)
+        import unpad.torch
 
-        def agrees():
-            import unpad.torch
-            layer = unpad.torch.GRU(3, 4)
-            layer.load_state_dict(stock.state_dict())
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                h = layer(x, lengths=[2, 2])[1]
-                h.sum().backward()
-            return torch.allclose(h, expected, atol=1e-6), {str(warning.message).split()[-1] for warning in caught}
-
-        print(agrees(), "torch._dynamo" in sys.modules)
-        for name in [name for name in sys.modules if name.startswith("unpad.torch")]:
-            del sys.modules[name]
-        del torch._C._will_engine_execute_node
-        print(agrees())
+        layer, x = torch.nn.GRU(3, 4), torch.randn(5, 2, 3)
+        expected = layer(x[:2])[1]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            h = unpad.torch.accelerate(layer)(x, lengths=[2, 2])[1]
+            h.sum().backward()
+        assert torch.allclose(h, expected, atol=1e-6)
+        print([str(each.message).split()[-1] for each in caught][:1] or "torch._dynamo" in sys.modules)
     """
-    assert run_python(code).splitlines() == ["(True, set()) False", "(True, {'torch._C._will_engine_execute_node.'})"]
+    assert run_python(code) == (f"['torch._C.{lost}.']" if lost else "False")
 
 
 def test_the_profiler_names_the_engines_calls():

@@ -198,7 +198,7 @@ def difference(name, seed):
     if differing := {key: (value, ours.get(key)) for key, value in stock.items() if ours.get(key) != value}:
         return str(differing)[:600]
     for a, b in zip(actual, expected, strict=True):
-        # PyTorch rounds every intermediate to bfloat16, and the engine none.
+        # PyTorch rounds every intermediate to bfloat16, and the engine only the operands of products.
         tolerance = {torch.bfloat16: 0.1, torch.float32: 2e-5}.get(b.dtype, 1e-11) * (name in MODULES)
         scale = max(1.0, float(b.abs().max())) if tolerance and b.numel() else 1.0
         try:

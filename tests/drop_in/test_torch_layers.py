@@ -153,8 +153,8 @@ def test_batches_without_tokens(steps, lengths):
         assert gradients[0].eq(1).all() and not any(gradient.any() for gradient in gradients[1:])
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bit_modules_compute_in_float32(dtype):
+def test_float16_modules_compute_in_float32():
+    dtype = torch.float16
     layer, x = unpad.torch.LSTM(3, 4).to(dtype), torch.randn(5, 4, 3).to(dtype)
     y = layer(x, lengths=LENGTHS)[0]
     y.sum().backward()

@@ -1,5 +1,7 @@
 """A call on the CPU's engine."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -15,10 +17,29 @@ from ._frozen import packed_weights
 from ._moves import between, rearranged
 
 
+HAS_AMX: bool = torch.cpu.get_capabilities().get("amx_bf16", False)
+"""PyTorch multiplies in bf16 with it, and the engine only if it is asked to."""
+_TILE_ROWS = 16
+_LEAST_FOR_AMX = 1 << 22
+"""Multiply-adds in the recurrent product of one step. Below that, PyTorch's other costs outweigh its products."""
+
+_cell_run = cache(Run)
+"""Making one takes a twentieth of a small call."""
+
+
+def is_outrun_by_amx(call: Call) -> bool:
+    """On a CPU that `HAS_AMX`: whether this is a large call in bf16, in which the engine has no padding to skip."""
+    if any(part is not None for part in (call.lengths, call.mask, call.packed, call.offsets, call.reset)):
+        return False
+    batch = call.x.size(0 if call.is_cell else 1)
+    is_large = batch >= _TILE_ROWS and batch * call.weights[1].numel() >= _LEAST_FOR_AMX
+    return is_large and _engine.rounds(call.x, call.state, call.weights) and _native.bf16_level() != "amx"
+
+
 def run(module: nn.Module, call: Call) -> list[Tensor]:
     rounds = _engine.rounds(call.x, call.state, call.weights)
     if call.is_cell:
-        return _run(Run(call.structure, None, None, rounds), call.x, call.state, call.weights, module)
+        return _run(_cell_run(call.structure, None, None, rounds), call.x, call.state, call.weights, module)
     layout = _layouts.of_call(call)
     reset = None if call.reset is None else mask("reset", plain(call.reset))
     if not call.dropout:

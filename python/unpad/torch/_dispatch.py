@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from . import _cpu, _cuda, _cuda_layers, _fallback
@@ -20,11 +21,20 @@ def report(module: nn.Module, reason: str | None) -> None:
         observer(module, reason)
 
 
+def _in_engines_dtypes(call: Call, outputs: list[Tensor]) -> list[Tensor]:
+    """Under autocast, so that the dtypes of the results do not depend on what ran."""
+    dtypes = [torch.promote_types(part.dtype, call.x.dtype) for part in call.state]
+    dtypes = [call.x.dtype] * (len(outputs) - len(dtypes)) + dtypes
+    return [output.to(dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
+
+
 def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
     """An eager `call` of `module`, outside any transform."""
     outputs: list[Tensor] | str = "the input is not on the CPU"
     if is_ours_on_gpu := not call.is_cell and _cuda.is_open_to(call.x):
         outputs = _cuda_layers.run(call)
+    elif _cpu.HAS_AMX and call.x.is_cpu and _cpu.is_outrun_by_amx(call):
+        outputs = "it multiplies large bf16 matrices faster on this CPU, with AMX"
     elif call.x.is_cpu:
         try:
             outputs = _cpu.run(module, call)
@@ -35,6 +45,8 @@ def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
         reason, outputs = outputs, _fallback.run(module, call)
         if is_ours_on_gpu:
             outputs = _cuda_layers.as_own(outputs)
+        elif call.x.is_cpu and torch.is_autocast_enabled("cpu"):
+            outputs = _in_engines_dtypes(call, outputs)
     if OBSERVERS:
         report(module, reason)
     return outputs

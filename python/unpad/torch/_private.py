@@ -50,6 +50,8 @@ assume: Callable[[bool], None] = _find("_check")
 next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
 node_number: Callable[[object], int] = methodcaller("_sequence_nr")
 """Autograd numbers its nodes in the order in which a thread makes them."""
+LIBRARY: str | None = _find("_C.__file__", None)
+"""The path of PyTorch's native module."""
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from .. import _native
+from . import _private
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num")
 _PF_FORKNOEXEC = 0x40
@@ -28,7 +29,7 @@ def borrow() -> None:
     if sys.platform != "linux" or not uses_openmp or _may_have_lost_threads():
         return
     # The order in which the loader bound PyTorch's own calls: a preloaded runtime comes before the one that it ships.
-    for scope in (ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)):
+    for scope in (ctypes.CDLL(None), ctypes.CDLL(_private.LIBRARY)):
         if all(hasattr(scope, name) for name in _FUNCTIONS):
             parallel, thread_number = (ctypes.cast(scope[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS)
             _native.borrow_openmp(parallel, thread_number)
