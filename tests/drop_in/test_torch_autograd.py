@@ -22,7 +22,7 @@ def tapes(monkeypatch):
 
     def watched(run, x, state, weights, frozen, record, *others):
         outputs = forward(run, x, state, weights, frozen, record, *others)
-        alive.update([outputs[-1].untyped_storage()] * record)
+        alive.update([outputs[-1].untyped_storage()] * (record is not None))
         return outputs
 
     monkeypatch.setattr(_native, "forward", watched)
