@@ -15,8 +15,8 @@ ORT_HEADERS := $(CURDIR)/target/tools/onnxruntime
 ACTIONLINT := $(CURDIR)/target/tools/actionlint
 
 KERAS := target/keras
-KERAS_BACKENDS := tensorflow jax torch
-ON_KERAS := KERAS_BACKEND=$$backend KERAS_HOME=$(KERAS)/home $(KERAS)/bin/python
+KERAS_BACKENDS := jax tensorflow torch
+ON_KERAS := env KERAS_BACKEND={} KERAS_HOME=$(KERAS)/home/{} $(KERAS)/bin/python
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
 # The oldest supported Rust, with the libraries of other systems, from conda-forge.
@@ -87,11 +87,12 @@ $(KERAS)/.installed: tests/keras_layers/requirements.txt | .venv/.dev
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" > "$$($(KERAS)/bin/python -c '$(SITE)')/outer.pth"
 	touch $@
 
+# Two back ends at a time: tracing and compiling keep only one core busy.
 test-keras: $(KERAS)/.installed build
-	for backend in $(KERAS_BACKENDS); do $(ON_KERAS) -m pytest tests/keras_layers || exit 1; done
+	printf '%s\n' $(KERAS_BACKENDS) | xargs -P 2 -I {} $(ON_KERAS) -m pytest -q -rfE -p no:cacheprovider tests/keras_layers
 
 bench-keras: $(KERAS)/.installed build
-	for backend in $(KERAS_BACKENDS); do $(ON_KERAS) benches/keras_models.py || exit 1; done
+	printf '%s\n' $(KERAS_BACKENDS) | xargs -I {} $(ON_KERAS) benches/keras_models.py
 
 # Needs g++, and no GPU.
 test-cuda: .venv/.dev

@@ -1,12 +1,16 @@
 """Keras's own loop as the oracle, on the back end in `KERAS_BACKEND`. `make test-keras` runs each of the three."""
 
 import contextlib
+import os
 import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
 import unpad.keras
+
+# Each function is run once, so compiling it is nearly all the time.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 keras = pytest.importorskip("keras", reason="Keras is not installed: see `make test-keras`")
 layers, ops = keras.layers, keras.ops
@@ -36,6 +40,20 @@ def on_engine():
 
 def random(seed, *shape, dtype="float32"):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+@contextlib.contextmanager
+def blank_weights():
+    """For weights that are about to be replaced. Keras's own are slow to draw under JAX, and fail in bfloat16."""
+
+    def zeros(_, shape, dtype=None):
+        return ops.convert_to_tensor(np.zeros(shape, "float32"), dtype)
+
+    with (
+        mock.patch.object(keras.initializers.Orthogonal, "__call__", zeros),
+        mock.patch.object(keras.initializers.VarianceScaling, "__call__", zeros),
+    ):
+        yield
 
 
 def randomise(model, scale=0.4):
@@ -92,7 +110,7 @@ def compiled(function):
 
 def weighted_sum(outputs):
     """A loss to which every element matters in its own way."""
-    terms = (ops.cast(y, "float32") * random(50 + index, *y.shape) for index, y in enumerate(outputs))
+    terms = (ops.multiply(ops.cast(y, "float32"), random(50 + index, *y.shape)) for index, y in enumerate(outputs))
     return sum(map(ops.sum, terms))
 
 
@@ -101,7 +119,8 @@ class Call:
 
     def __init__(self, layer, x, states=(), mask=None, training=False, scale=0.4):
         if not layer.built:
-            layer.build(x.shape)
+            with blank_weights():
+                layer.build(x.shape)
             randomise(layer, scale)
         self.layer, self.mask, self.training, self.states = layer, mask, training, len(states)
         arrays = [x, *states, *(weight.numpy() for weight in layer.trainable_weights)]

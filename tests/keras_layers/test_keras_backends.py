@@ -81,11 +81,12 @@ class TestTensorFlow:
         same_on_engine(model, tangent)
 
     def test_xla_is_left_to_keras(self, model):
-        def predict():
-            model.compile(jit_compile=True)
-            return model.predict_on_batch(X)
-
-        same_with_a_warning(model, predict, "it is being compiled by XLA")
+        model.compile(jit_compile=True)
+        expected = model.predict_on_batch(X)
+        with pytest.warns(UserWarning, match="runs without unpad: it has jit_compile=True"):
+            unpad.keras.accelerate(model)
+        with pytest.warns(UserWarning, match="runs without unpad: it is being compiled by XLA"):
+            assert_close(model.predict_on_batch(X), expected)
 
     def test_a_gpu_is_left_to_keras(self, tf, model, monkeypatch):
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda: [SimpleNamespace(device_type="GPU")])
@@ -99,7 +100,8 @@ class TestTensorFlow:
         expected = module.serve(X)
         tf.saved_model.save(module, tmp_path)
         assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
-        assert_close(tf.saved_model.load(tmp_path).serve(X), expected)
+        loaded = tf.saved_model.load(tmp_path)
+        assert_close(loaded.serve(X), expected)
 
     def test_a_graph_with_the_engine_in_it_is_not_saved(self, tf, model, tmp_path):
         module = tf.Module()

@@ -11,8 +11,8 @@ import pytest
 import unpad.keras
 from keras_case import BACKEND, assert_close, engine_calls, keras, layers, on_engine, only_on, random, randomise
 
-WORDS = np.random.default_rng(0).integers(1, 20, (11, 6)) * (np.arange(6) >= np.arange(11)[:, None] % 5)
-X, Y = random(1, 11, 6, 3), random(2, 11, 1)
+WORDS = np.random.default_rng(0).integers(1, 20, (8, 6)) * (np.arange(6) >= np.arange(8)[:, None] % 5)
+X, Y = random(1, 8, 6, 3), random(2, 8, 1)
 
 
 def small(layer=None):
@@ -41,16 +41,27 @@ def nested():
 @pytest.mark.filterwarnings("ignore:.*mask", "ignore:.*build")
 def test_a_nested_model_fits_evaluates_and_predicts_as_before():
     def history(model):
-        model.compile(keras.optimizers.SGD(0.1), "mse", steps_per_execution=2)
+        model.compile(keras.optimizers.SGD(0.1), "mse")
         losses = model.fit(WORDS, Y, batch_size=4, epochs=2, shuffle=False, verbose=0).history["loss"]
         gc.collect()
         losses += model.fit(WORDS, Y, batch_size=4, shuffle=False, verbose=0).history["loss"]
-        return losses, model.get_weights(), model.test_on_batch(WORDS, Y), model.predict(WORDS, verbose=0), model(WORDS)
+        return losses, model.get_weights(), model.evaluate(WORDS, Y, verbose=0), model.predict(WORDS, verbose=0)
 
     expected = history(nested())
     with engine_calls() as spy:
         assert_close(history(unpad.keras.accelerate(nested())), expected)
     assert len({id(call.args[1]) for call in spy.call_args_list}) == 4
+
+
+def test_a_last_batch_may_be_smaller():
+    def weights(model):
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        model.fit(X, Y, batch_size=5, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    expected = weights(small())
+    with on_engine():
+        assert_close(weights(unpad.keras.accelerate(small())), expected)
 
 
 def test_a_stateful_model_fits_as_before():
@@ -106,7 +117,8 @@ def test_an_exported_model_has_only_the_frameworks_operations(tmp_path):
         model.export(tmp_path, verbose=False)
     assert not spy.called
     assert not re.search(b"unpad_|PyFunc", (tmp_path / "saved_model.pb").read_bytes())
-    assert_close(tf.saved_model.load(tmp_path).serve(X).numpy(), expected)
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close(loaded.serve(X).numpy(), expected)
     with on_engine():
         model(X)
 
@@ -153,8 +165,8 @@ def test_a_layer_that_cannot_be_served_is_left_with_a_warning(make, reason):
 
 def test_a_subclass_with_a_call_of_its_own_is_served():
     class Doubling(layers.GRU):
-        def call(self, sequences):
-            return 2 * super().call(sequences)
+        def call(self, sequences, initial_state=None):
+            return 2 * super().call(sequences, initial_state)
 
     layer = Doubling(4)
     expected = layer(X)

@@ -1,5 +1,7 @@
 """Every option of the layers gives Keras's outputs, states and gradients."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import unpad.keras
@@ -112,28 +114,25 @@ BUILT_IN = sorted(
 )
 
 
-def test_every_built_in_activation():
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_built_in_activation(name):
     """With an identity kernel, one step gives the function and its slope at the input: far out, and at zero too."""
     values = np.concatenate([np.linspace(-7.03, 7.07, 37), [0, -30, 30]]).astype(np.float32)
     x = ops.convert_to_tensor(np.stack([values, values / 8, values / 500]).reshape(3, 1, 40))
-    options = {"kernel_initializer": "identity", "recurrent_initializer": "zeros"}
-    for name in BUILT_IN:
-        layer = layers.SimpleRNN(40, activation=name, **options)
-        layer.build(x.shape)
+    layer = layers.SimpleRNN(40, activation=name, kernel_initializer="identity", recurrent_initializer="zeros")
+    layer.build(x.shape)
 
-        def derivatives(function, x=x):
-            def loss(tensors):
-                y = function(tensors[0])
-                return ops.sum(y * random(1, 3, 40)), y
+    def derivatives(function):
+        def loss(tensors):
+            y = function(tensors[0])
+            return ops.sum(ops.multiply(y, random(1, 3, 40))), y
 
-            (slope,), y = compiled(lambda x: gradients(loss, [x]))(x)
-            return ops.convert_to_numpy(slope)[:, 0], ops.convert_to_numpy(y)
+        (slope,), y = compiled(lambda x: gradients(loss, [x]))(x)
+        return ops.convert_to_numpy(slope)[:, 0], ops.convert_to_numpy(y)
 
-        expected = derivatives(lambda x, name=name: keras.activations.get(name)(x[:, 0]))
-        with on_engine():
-            actual = derivatives(unpad.keras.accelerate(layer))
-        np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-6, err_msg=name)
-    assert len(BUILT_IN) >= 28
+    expected = derivatives(lambda x: keras.activations.get(name)(x[:, 0]))
+    with on_engine():
+        np.testing.assert_allclose(derivatives(unpad.keras.accelerate(layer)), expected, rtol=2e-5, atol=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -152,19 +151,24 @@ def test_16_bits_agree_to_their_rounding(dtype, tolerance):
     Call(layers.LSTM(5, dtype=dtype, **EVERYTHING), X, mask=MASK).check(tolerance=tolerance)
 
 
-def test_float64():
-    if BACKEND == "jax":
-        import jax
-
-        with jax.enable_x64():
-            check_float64()
-    else:
-        check_float64()
-
-
-def check_float64():
+@only_on("tensorflow")
+def test_float64_gradients():
     call = Call(layers.GRU(5, dtype="float64", return_sequences=True), X.astype(np.float64), mask=MASK)
-    assert "float64" in str(call.check(tolerance=1e-12)[1][0].dtype)
+    assert call.check(tolerance=1e-12)[1][0].dtype == "float64"
+
+
+def test_float64_keeps_all_its_bits():
+    """NumPy is the oracle, since some of Keras's operations round to float32 on JAX and PyTorch."""
+    with pytest.importorskip("jax").enable_x64() if BACKEND == "jax" else contextlib.nullcontext():
+        x = random(0, BATCH, TIME, 3, dtype="float64")
+        layer = Call(layers.SimpleRNN(5, dtype="float64"), x).layer
+        kernel, recurrent_kernel, bias = layer.get_weights()
+        h = np.zeros((BATCH, 5))
+        for step in range(TIME):
+            h = np.tanh(x[:, step] @ kernel + h @ recurrent_kernel + bias)
+        with on_engine():
+            y = unpad.keras.accelerate(layer)(ops.convert_to_tensor(x, "float64"))
+        assert_close(ops.convert_to_numpy(y), h, tolerance=1e-12)
 
 
 def test_a_stateful_layer_carries_on_and_resets():

@@ -90,11 +90,12 @@ ACTIVATIONS: dict[str, Callable[[Row], Row]] = {
     "tanh_shrink": lambda x: x - x.apply("tanh"),
 }
 
-RIGHT_HANDED: dict[str, Callable[[Row], Row]] = {
+OTHER_SLOPES: dict[str, Callable[[Row], Row]] = {
+    "celu": lambda x: (x > 0).select(x, (x < 0).select(_falling(x), x * 2)),
     "leaky_relu": lambda x: (x >= 0).select(x, x * 0.2),
     "selu": lambda x: (x >= 0).select(x, _falling(x) * _SELU_ALPHA) * _SELU_SCALE,
 }
-"""The same functions with the slope at zero that they have to its right, as some back ends define it.
+"""The same functions with another slope at zero, which some back end gives them: the one to the right, or both added.
 
 It matters: unmasked zero padding meets the initial zero bias at exactly that point.
 """

@@ -23,8 +23,10 @@ class Backend:
     """Why the engine takes no call on this input, or with None, on any. None if it does."""
     activations: Mapping[Activation, str]
     """Its own functions that are one of Keras's activations."""
-    right_handed: frozenset[str] = frozenset()
-    """The activations whose slope at zero is the one to the right."""
+    other_slopes: frozenset[str] = frozenset()
+    """The activations whose slope at zero is that of `OTHER_SLOPES`."""
+    refuses_jit: bool = False
+    """What a model compiles with `jit_compile=True` cannot hold the engine."""
     masked_output_is_state: bool = False
     """Its loop gives the state at a masked step, and has no use for `zero_output_for_mask` when unrolled."""
 

@@ -7,7 +7,7 @@ from operator import add
 from typing import Any, Literal, TypeAlias
 
 from .._program import Builder, Json
-from ._activations import ACTIVATIONS, RIGHT_HANDED
+from ._activations import ACTIVATIONS, OTHER_SLOPES
 
 Value: TypeAlias = Any
 """A row or matrix of a program, or any back end's tensor."""
@@ -43,8 +43,8 @@ class Cell:
         start = 1 + self.input_masks + self.state_masks
         return slice(start, start + (2 if self.kind == "lstm" else 1))
 
-    def description(self, with_output: bool, right_handed: Collection[str] = ()) -> Json:
-        """Its program. The activations named in `right_handed` take their slope at zero from the right."""
+    def description(self, with_output: bool, other_slopes: Collection[str] = ()) -> Json:
+        """Its program. The activations named in `other_slopes` take their other slope at zero."""
         builder, columns = Builder(), GATES[self.kind] * self.units
         operands: list[Value] = [builder.input("sequences", self.inputs)]
         operands += [builder.given(f"dropout_{gate}", self.inputs) for gate in range(self.input_masks)]
@@ -54,7 +54,7 @@ class Cell:
         operands.append(builder.matrix("recurrent_kernel", self.units, columns))
         if self.use_bias:
             operands.append(builder.vector("bias", 2 * columns if self.reset_after else columns))
-        states = self.step(operands, lambda name: (RIGHT_HANDED if name in right_handed else ACTIVATIONS)[name])
+        states = self.step(operands, lambda name: (OTHER_SLOPES if name in other_slopes else ACTIVATIONS)[name])
         return builder.description(states, {"output": states[0]} if with_output else {})
 
     def step(self, operands: Sequence[Value], activation_named: Callable[[str], Activation]) -> list[Value]:

@@ -33,6 +33,9 @@ def accelerate(model: M) -> M:
             warnings.warn(_layer.refusal(layer, reason), stacklevel=2)
         elif not _layer.is_accelerated(layer):
             served.append(layer)
+    if served and _layer.is_compiled_without_engine(model):
+        reason = "it has jit_compile=True, so only its direct calls are served"
+        warnings.warn(_layer.refusal(model, reason), stacklevel=2)
     for layer in served:
         layer.inner_loop = MethodType(_layer.inner_loop, layer)
     if served:

@@ -133,6 +133,6 @@ BACKEND = Backend(
     is_exporting=_is_exporting,
     obstacle=_obstacle,
     activations={jax.nn.relu: "relu", jax.nn.sigmoid: "sigmoid", jnp.tanh: "tanh"},
-    right_handed=frozenset({"leaky_relu"}),
+    other_slopes=frozenset({"leaky_relu"}),
     masked_output_is_state=True,
 )

@@ -35,6 +35,11 @@ def refusal(layer: Layer, reason: str) -> str:
     return f"the {type(layer).__name__} {layer.name!r} runs without unpad: {reason}."
 
 
+def is_compiled_without_engine(model: Layer) -> bool:
+    backend = _backend.current()
+    return bool(backend and backend.refuses_jit and getattr(model, "compiled", False) and model.jit_compile)
+
+
 @cache
 def _activation_names() -> dict[int, str]:
     """By identity, since a user's own activation need not be hashable."""
@@ -132,12 +137,15 @@ def _call(cell: Layer, x: Value, states: list[Value], training: bool) -> tuple[C
 def _run(
     backend: Backend, layer: Layer, x: Value, states: list[Value], mask: Value | None, training: bool
 ) -> tuple[Value, Value, list[Value]]:
+    if layer.stateful:
+        # Keras writes the final states over these, and PyTorch's backward pass reads them after that.
+        states = list(map(ops.copy, states))
     cell, operands = _call(layer.cell, x, states, training)
     # Before any real step, a repeated output is zero, or in JAX's rolled loop the initial state.
     starts_from_state = backend.masked_output_is_state and not layer.unroll
     zeroes = layer.zero_output_for_mask and not (backend.masked_output_is_state and layer.unroll)
     repeats = mask is not None and (layer.unroll or not zeroes)
-    loop = Loop(cell, bool(layer.return_sequences), bool(layer.go_backwards), bool(repeats), backend.right_handed)
+    loop = Loop(cell, bool(layer.return_sequences), bool(layer.go_backwards), bool(repeats), backend.other_slopes)
     results = backend.run(loop, mask, operands)
 
     if not loop.sequences:

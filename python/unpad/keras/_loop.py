@@ -31,7 +31,7 @@ class Loop:
     reverse: bool
     repeats_output: bool
     """A masked step gives the last real step's output, and not zeros."""
-    right_handed: frozenset[str]
+    other_slopes: frozenset[str]
 
     @property
     def text(self) -> str:
@@ -77,6 +77,6 @@ NO_MASK = np.empty(ABSENT, np.bool_)
 
 @cache
 def _compiled(loop: Loop) -> tuple[str, _native.KerasLoop]:
-    program = loop.cell.description(loop.sequences, loop.right_handed)
+    program = loop.cell.description(loop.sequences, loop.other_slopes)
     text = json.dumps({"program": program, "reverse": loop.reverse, "repeats_output": loop.repeats_output})
     return text, _native.KerasLoop(text)

@@ -1,4 +1,4 @@
-"""A `Loop` in Keras's own operations. The engine has no second derivatives, so those are taken from here."""
+"""A `Loop` in Keras's own operations. It gives the derivatives that the engine has not: second and forward ones."""
 
 from collections.abc import Sequence
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops import control_flow_util
 
 from .._arrays import Array
@@ -66,6 +66,9 @@ def _shaped(value: Value, shape: Sequence[int | None]) -> Value:
 
 
 def _run(loop: Loop, mask: Value | None, operands: Sequence[Value]) -> list[Value]:
+    if forwardprop_util.pack_tangents(list(operands))[1]:
+        # The engine has no forward mode, and a `ForwardAccumulator` would lose its tangents.
+        return _reference.results(loop, mask, operands)
     threads, is_masked = _threads(), mask is not None
     is_watched = [record.should_record_backprop([operand]) for operand in operands]
     shapes = loop.result_shapes(*operands[0].shape[:2])
@@ -140,5 +143,6 @@ BACKEND = Backend(
     is_exporting=_is_exporting,
     obstacle=_obstacle,
     activations={tf.nn.relu: "relu", tf.sigmoid: "sigmoid", tf.tanh: "tanh"},
-    right_handed=frozenset({"selu"}),
+    other_slopes=frozenset({"celu", "selu"}),
+    refuses_jit=True,
 )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-
 import keras
 import numpy as np
 import torch
