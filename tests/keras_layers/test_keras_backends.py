@@ -189,8 +189,8 @@ class TestPyTorch:
         same_with_a_warning(model, lambda: torch.func.grad(lambda x: model(x).sum())(torch.tensor(X)), "a torch.func")
 
     def test_torch_compile(self, torch, model):
-        expected = model(X)
-        unpad.keras.accelerate(model)
-        y = torch.compile(model, backend="eager")(torch.tensor(X))
+        layer = model.layers[0]
+        expected = layer(X)
+        y = torch.compile(unpad.keras.accelerate(layer).call, backend="eager")(torch.tensor(X))
         assert "Recorded" in y.grad_fn.name()
         assert_close(y, expected)

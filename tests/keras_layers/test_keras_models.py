@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import unpad.keras
-from keras_case import BACKEND, assert_close, engine_calls, keras, layers, on_engine, only_on, random, randomise
+from keras_case import assert_close, engine_calls, keras, layers, on_engine, only_on, random, randomise
 
 WORDS = np.random.default_rng(0).integers(1, 20, (8, 6)) * (np.arange(6) >= np.arange(8)[:, None] % 5)
 X, Y = random(1, 8, 6, 3), random(2, 8, 1)

@@ -4,7 +4,6 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from types import FrameType
 
 import keras
@@ -25,23 +24,21 @@ class Backend:
     """Its own functions that are one of Keras's activations."""
     other_slopes: frozenset[str] = frozenset()
     """The activations whose slope at zero is that of `OTHER_SLOPES`."""
+    hide: Callable[[Callable[..., Value]], Callable[..., Value]] = lambda function: function
+    """Keeps a compiler of Python code out of a function, and out of all that it calls."""
     refuses_jit: bool = False
     """What a model compiles with `jit_compile=True` cannot hold the engine."""
     masked_output_is_state: bool = False
     """Its loop gives the state at a masked step, and has no use for `zero_output_for_mask` when unrolled."""
 
 
-@cache
-def _named(name: str) -> Backend | None:
+def load() -> Backend | None:
+    """That of Keras, or None if it is not served."""
+    name = keras.backend.backend()
     if name not in ("tensorflow", "jax", "torch"):
         return None
     backend: Backend = importlib.import_module(f"._{name}", __package__).BACKEND
     return backend
-
-
-def current() -> Backend | None:
-    """None for a back end that is not served."""
-    return _named(keras.backend.backend())
 
 
 def callers() -> Iterator[str]:

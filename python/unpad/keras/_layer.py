@@ -6,6 +6,7 @@ Keras still does all that is around the loop: initial and stateful states, dropo
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from typing import TypeAlias
 
 import keras
 from keras import layers, ops
@@ -18,6 +19,10 @@ from ._cells import Activation, Cell, Kind, Value
 from ._convert import Layer
 from ._loop import Loop
 
+Results: TypeAlias = tuple[Value, Value, list[Value]]
+"""The last output, all outputs, and the final states."""
+
+_BACKEND = _backend.load()
 _KINDS: dict[type, Kind] = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "simple"}
 _STOCK_LOOPS = {stock.inner_loop for stock in (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)}
 _COMPUTED_IN = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "float64": "float64"}
@@ -36,16 +41,14 @@ def refusal(layer: Layer, reason: str) -> str:
 
 
 def is_compiled_without_engine(model: Layer) -> bool:
-    backend = _backend.current()
-    return bool(backend and backend.refuses_jit and getattr(model, "compiled", False) and model.jit_compile)
+    return bool(_BACKEND and _BACKEND.refuses_jit and getattr(model, "compiled", False) and model.jit_compile)
 
 
 @cache
 def _activation_names() -> dict[int, str]:
     """By identity, since a user's own activation need not be hashable."""
-    backend = _backend.current()
     known = {function: name for name, function in vars(keras.activations).items() if name in ACTIVATIONS}
-    known |= {ops.relu: "relu", ops.sigmoid: "sigmoid", ops.tanh: "tanh", **(backend.activations if backend else {})}
+    known |= {ops.relu: "relu", ops.sigmoid: "sigmoid", ops.tanh: "tanh", **(_BACKEND.activations if _BACKEND else {})}
     return {id(function): name for function, name in known.items()}
 
 
@@ -55,8 +58,8 @@ def _activations(cell: Layer) -> list[Activation]:
 
 def obstacle(layer: Layer, x: Value | None = None) -> str | None:
     """Why the engine takes no call of `layer`, or none on `x`. None if it does."""
-    cell, backend = layer.cell, _backend.current()
-    if backend is None:
+    cell = layer.cell
+    if _BACKEND is None:
         return f"the back end is {keras.backend.backend()}"
     if type(layer).inner_loop not in _STOCK_LOOPS or ("inner_loop" in vars(layer) and not is_accelerated(layer)):
         return "it overrides inner_loop, which unpad would replace"
@@ -71,7 +74,7 @@ def obstacle(layer: Layer, x: Value | None = None) -> str | None:
         return "it has use_cudnn=True"
     if 1 in (cell.dropout, cell.recurrent_dropout):
         return "it has a dropout rate of 1"
-    return backend.obstacle(x)
+    return _BACKEND.obstacle(x)
 
 
 def _fits(shape: Sequence[object], wanted: Sequence[object]) -> bool:
@@ -93,20 +96,27 @@ def _misfit(cell: Layer, x: Value, states: list[Value], mask: Value | None) -> s
     return None
 
 
-def inner_loop(
-    layer: Layer, sequences: Value, initial_state: Value, mask: Value, training: bool = False
-) -> tuple[Value, Value, list[Value]]:
-    """As `keras.layers.RNN.inner_loop`: the last output, all outputs, and the final states."""
-    backend = _backend.current()
-    if backend and not (in_symbolic_scope() or backend.is_exporting()):
-        states, steps = keras.tree.flatten(initial_state), keras.tree.flatten(mask)[0]
-        if steps is not None and len(steps.shape) == 3 and steps.shape[2] == 1:
-            steps = steps[..., 0]
-        reason = obstacle(layer, sequences) or _misfit(layer.cell, sequences, states, steps)
-        if not reason:
-            return _run(backend, layer, sequences, states, None if steps is None else ops.cast(steps, "bool"), training)
+def _serve(backend: Backend, layer: Layer, x: Value, states: Value, mask: Value, training: bool) -> Results | None:
+    """The engine's results. None, with a warning, if it does not take the call."""
+    states, mask = keras.tree.flatten(states), keras.tree.flatten(mask)[0]
+    if mask is not None and len(mask.shape) == 3 and mask.shape[2] == 1:
+        mask = mask[..., 0]
+    if reason := obstacle(layer, x) or _misfit(layer.cell, x, states, mask):
         warnings.warn(refusal(layer, reason), stacklevel=1)
-    results: tuple[Value, Value, list[Value]] = type(layer).inner_loop(layer, sequences, initial_state, mask, training)
+        return None
+    return _run(backend, layer, x, states, None if mask is None else ops.cast(mask, "bool"), training)
+
+
+_serve_unseen = _BACKEND.hide(_serve) if _BACKEND else _serve
+
+
+def inner_loop(layer: Layer, sequences: Value, initial_state: Value, mask: Value, training: bool = False) -> Results:
+    """As `keras.layers.RNN.inner_loop`."""
+    results: Results | None = None
+    if _BACKEND is not None and not (in_symbolic_scope() or _BACKEND.is_exporting()):
+        results = _serve_unseen(_BACKEND, layer, sequences, initial_state, mask, training)
+    if results is None:
+        results = type(layer).inner_loop(layer, sequences, initial_state, mask, training)
     return results
 
 
@@ -116,7 +126,9 @@ def _call(cell: Layer, x: Value, states: list[Value], training: bool) -> tuple[C
     input_masks = keras.tree.flatten(cell.get_dropout_mask(None)) if training and cell.dropout else []
     recurrent = training and cell.recurrent_dropout
     state_masks = keras.tree.flatten(cell.get_recurrent_dropout_mask(None)) if recurrent else []
-    weights = [cell.kernel, cell.recurrent_kernel, *([ops.reshape(cell.bias, (-1,))] if cell.use_bias else [])]
+    weights = [ops.convert_to_tensor(cell.kernel), ops.convert_to_tensor(cell.recurrent_kernel)]
+    if cell.use_bias:
+        weights.append(ops.reshape(cell.bias, (-1,)))
     names = [_activation_names()[id(function)] for function in _activations(cell)]
     described = Cell(
         kind=_KINDS[type(cell)],
@@ -131,12 +143,10 @@ def _call(cell: Layer, x: Value, states: list[Value], training: bool) -> tuple[C
     )
     dtype = _COMPUTED_IN[keras.backend.standardize_dtype(x.dtype)]
     operands = [x, *input_masks, *state_masks, *states, *weights]
-    return described, [ops.cast(ops.convert_to_tensor(operand), dtype) for operand in operands]
+    return described, [ops.cast(operand, dtype) for operand in operands]
 
 
-def _run(
-    backend: Backend, layer: Layer, x: Value, states: list[Value], mask: Value | None, training: bool
-) -> tuple[Value, Value, list[Value]]:
+def _run(backend: Backend, layer: Layer, x: Value, states: list[Value], mask: Value | None, training: bool) -> Results:
     if layer.stateful:
         # Keras writes the final states over these, and PyTorch's backward pass reads them after that.
         states = list(map(ops.copy, states))

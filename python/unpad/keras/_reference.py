@@ -13,16 +13,21 @@ def results(loop: Loop, mask: Value | None, operands: Sequence[Value]) -> list[V
     cell = loop.cell
     x = operands[0]
 
+    def widened(values: Sequence[Value]) -> list[Value]:
+        """Some of Keras's operations round float64 to float32."""
+        return [ops.cast(value, x.dtype) for value in values]
+
     def step(carried: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         last_output, *states = carried
         row, is_real = rows
         now = [row, *operands[1 : cell.states.start], *states, *operands[cell.states.stop :]]
-        new = cell.step(now, keras.activations.get)
+        new = cell.step(widened(now), keras.activations.get)
         output = ops.where(is_real, new[0], last_output if loop.repeats_output else ops.zeros_like(last_output))
         kept = [output, *(ops.where(is_real, after, before) for after, before in zip(new, states, strict=True))]
-        return kept, kept
+        return widened(kept), widened(kept)
 
     are_real = ops.ones_like(x[..., :1], "bool") if mask is None else ops.expand_dims(mask, -1)
     initial = [ops.zeros_like(operands[cell.states.start]), *operands[cell.states]]
-    final, steps = ops.scan(step, initial, [ops.swapaxes(x, 0, 1), ops.swapaxes(are_real, 0, 1)], reverse=loop.reverse)
-    return [*([ops.swapaxes(steps[0], 0, 1)] if loop.sequences else []), *final[1:]]
+    by_time = [ops.swapaxes(x, 0, 1), ops.swapaxes(are_real, 0, 1)]
+    final, steps = ops.scan(step, widened(initial), by_time, reverse=loop.reverse)
+    return widened([*([ops.swapaxes(steps[0], 0, 1)] if loop.sequences else []), *final[1:]])

@@ -69,7 +69,6 @@ def _by_autograd(
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
-@_bridge.uncompiled
 def _run(loop: Loop, mask: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
     if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
         return list(_Recorded.apply(loop, mask, *operands))  # type: ignore[no-untyped-call]
@@ -81,4 +80,5 @@ BACKEND = Backend(
     is_exporting=_bridge.is_traced,
     obstacle=_obstacle,
     activations={torch.relu: "relu", torch.sigmoid: "sigmoid", torch.tanh: "tanh"},
+    hide=_bridge.uncompiled,
 )
