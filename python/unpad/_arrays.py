@@ -65,6 +65,8 @@ def integers(name: str, value: Any) -> NDArray[np.int64]:
     array = as_array(name, value)
     if array.dtype == I64 and array.flags.carray:
         return array
+    if array.dtype.kind == "i":
+        return array.astype(I64, order="C")
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} has dtype {array.dtype}, but must hold integers of at most 64 bits.")
     with np.errstate(invalid="ignore"):

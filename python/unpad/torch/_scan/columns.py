@@ -70,5 +70,8 @@ def picked(graph: Graph, node: int, picks: Picks) -> int:
     if not picks:
         return -1
     whole = graph.nodes[node][3]
+    if len(picks) == 1:
+        ((start, width),) = picks
+        return node if width == whole else graph.add("slice", start, (node,), width)
     parts = [node if width == whole else graph.add("slice", start, (node,), width) for start, width in picks]
-    return parts[0] if len(parts) == 1 else graph.add("concat", None, tuple(parts), sum(run[1] for run in picks))
+    return graph.add("concat", None, tuple(parts), sum(run[1] for run in picks))

@@ -264,6 +264,13 @@ def cast(row: Row, dtype: torch.dtype, may_round: bool = True) -> Row:
 
 def apply(function: str, *operands: Operand) -> Row:
     """One of the program's functions of each column."""
+    first, last = operands[0], operands[-1]
+    if type(first) is Row and type(last) is Row and len(operands) < 3 and first.dtype.is_floating_point:
+        # The usual case, in a third of the time.
+        own, axis, dtype = first.own, first.axis, first.dtype
+        if last.own == own and last.axis == axis and last.dtype is dtype and function not in _COMPARISONS:
+            nodes = (first.node, last.node)[: len(operands)]
+            return Row(first.graph, first.graph.add("apply", function, nodes, first.width), own, axis, dtype)
     like = common(operands)
     graph, dtype = like.graph, like.dtype
     if function in _COMPARISONS:

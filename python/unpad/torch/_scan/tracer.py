@@ -1,13 +1,10 @@
 """Calls a step once, on tensors without values, and records what it does as a graph."""
 
-import ctypes
-import random
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -16,6 +13,7 @@ from .. import _private
 from .._bridge import TRACING_A_STEP
 from .columns import Shape
 from .functions import Functions
+from .generators import generator_states
 from .graph import Graph, Unsupported
 from .known import Known
 from .proxies import ESCAPED, Proxy, Slot, proxy
@@ -24,7 +22,7 @@ from .rules import RULES, Rule
 from .step import FlatStep
 
 _BRANCHES = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
-_TWISTER_BYTES = 2500
+_MOST_TRACES = 6
 
 
 class Trace(NamedTuple):
@@ -63,9 +61,8 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         try:
             rule, options = RULES.get(function), options or {}
-            is_traced = Proxy in types or (rule is not None and rule.draws)
-            # Those that make a tensor from any data do not list its type.
-            is_traced = is_traced or Proxy in map(type, arguments)
+            # Functions that make a tensor from any data do not list its type.
+            is_traced = Proxy in types or (rule is not None and rule.draws) or Proxy in map(type, arguments)
             if not is_traced and self.known.taken_over:
                 is_traced = self._has_taken_over([*arguments, *options.values()]) and not _only_describes(function)
             if not is_traced:
@@ -218,18 +215,6 @@ def _without_saved_tensor_hooks() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_detached, lambda tensor: tensor)
 
 
-def _generators() -> tuple[object, ...]:
-    """The states of PyTorch's, NumPy's and Python's own. NumPy takes 100 times as long to give its state as a dict."""
-    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
-    is_twister = type(bits) is np.random.MT19937
-    state = torch.get_rng_state()
-    return (
-        ctypes.string_at(state.data_ptr(), len(state)),
-        ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else repr(bits.state),
-        random.getstate(),
-    )
-
-
 def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph) -> Trace:
     tracer, states, xs, floats = _Tracer(graph), [], [], []
     for index, tensor in enumerate(step.states.values()):
@@ -268,14 +253,17 @@ def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph)
 
 def trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, new_graph: Callable[[], Graph]) -> Trace:
     """The `inputs` have `leading` axes before those of a token. Raises `Untraceable`, or whatever the step does."""
-    # Another thread may draw meanwhile, but hardly every time.
-    for _ in range(4):
-        before = _generators()
+    # Another thread may draw meanwhile, but hardly every time. Normal numbers are drawn in pairs, at every other call.
+    is_suspect = False
+    for _ in range(_MOST_TRACES):
+        before = generator_states()
         step.forget()
         try:
             traced = _trace(step, inputs, leading, new_graph())
         except Unsupported as error:
             raise Untraceable("argument or result", str(error)) from error
-        if _generators() == before:
+        has_drawn = generator_states() != before
+        if not (has_drawn or is_suspect):
             return traced
+        is_suspect = has_drawn
     raise Untraceable("random numbers", "come from Python, NumPy or an operation that has no fused form")

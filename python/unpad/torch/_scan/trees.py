@@ -8,9 +8,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._bridge import ArgumentError
 
+_BRANCHES = (tuple, list, dict)
+_LEAVES = (Tensor, PackedSequence)
+
 
 def _is_branch(tree: object) -> bool:
-    return isinstance(tree, tuple | list | dict) and not isinstance(tree, PackedSequence)
+    return isinstance(tree, _BRANCHES) and not isinstance(tree, PackedSequence)
 
 
 def _items(tree: Any) -> Iterator[tuple[Any, Any]]:
@@ -19,7 +22,7 @@ def _items(tree: Any) -> Iterator[tuple[Any, Any]]:
 
 def leaves(tree: Any, name: str) -> dict[str, Any]:
     """Each tensor or `PackedSequence`, by what messages call it."""
-    if isinstance(tree, Tensor | PackedSequence):
+    if isinstance(tree, _LEAVES):
         return {name: tree}
     if _is_branch(tree):
         return {path: leaf for key, part in _items(tree) for path, leaf in leaves(part, f"{name}[{key!r}]").items()}

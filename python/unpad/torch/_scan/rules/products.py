@@ -44,10 +44,12 @@ def _products(row: Row, matrix: Tensor, transposed: bool, blocks: int = 1) -> in
     rows //= blocks
     depth, width = (columns, rows) if transposed else (rows, columns)
     parameter, pieces = graph.parameter(matrix), row.width // depth
+    if pieces == 1:
+        return graph.add("product", (parameter, 0, rows, columns, transposed), (row.node,), width)
     parts = []
     for piece in range(pieces):
         block = (parameter, piece * blocks // pieces * rows, rows, columns, transposed)
-        left = row.node if pieces == 1 else picked(graph, row.node, ((piece * depth, depth),))
+        left = picked(graph, row.node, ((piece * depth, depth),))
         parts.append(graph.add("product", block, (left,), width))
     return concatenated(graph, tuple(parts), pieces * width)
 
@@ -165,7 +167,7 @@ def _plus(product: Factor, start: Any, beta: float = 1, alpha: float = 1) -> Any
     if start is None or beta == 0:
         return scaled
     row = add(scaled, start, alpha=beta)
-    return row.like(row.node, product.dtype)
+    return row if row.dtype is product.dtype else row.like(row.node, product.dtype)
 
 
 @rule("addmm", "baddbmm")
