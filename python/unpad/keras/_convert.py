@@ -58,7 +58,8 @@ def restore(model: M) -> M:
 
 def _layers_of(model: Layer) -> list[Layer]:
     """`model` and all that is nested in it."""
-    if not isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+    is_layer = isinstance(model, getattr(sys.modules.get("keras"), "Layer", ()))
+    if not is_layer:
         kind = f"{type(model).__module__}.{type(model).__qualname__}"
         raise TypeError(f"the model is of type {kind}, but must be a model or a layer of Keras 3.")
     return list(model._flatten_layers())

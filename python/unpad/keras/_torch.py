@@ -71,7 +71,7 @@ def _by_autograd(
 
 def _run(loop: Loop, mask: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
     if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
-        return list(_Recorded.apply(loop, mask, *operands))  # type: ignore[no-untyped-call]
+        return list(_Recorded.apply(loop, mask, *operands))
     return _forward(loop, mask, operands, False)[1:]
 
 
