@@ -19,7 +19,6 @@ from ._engine import Run, Wanted
 from ._moves import between, origins
 from ._steps import Structure, run_steps
 
-
 _Setting: TypeAlias = tuple[Run, int, _deferred.Share | None]
 """The run, the number of its state's parts, and what takes over the weights' gradients."""
 

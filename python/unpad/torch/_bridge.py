@@ -95,7 +95,9 @@ def obstacle(x: object) -> str | None:
     """Why the CPU's engine takes no call on `x`. None if it does."""
     if not isinstance(x, Tensor):
         return "the input is not a tensor"
-    return mode_obstacle() if x.is_cpu else "the input is not on the CPU"
+    if not x.is_cpu:
+        return "the input is not on the CPU"
+    return None if _private.is_surely_eager() and not TRACING_A_STEP else mode_obstacle()
 
 
 def is_served(x: object) -> bool:

@@ -47,6 +47,10 @@ class Call(NamedTuple):
     """`[batch + 1]`, of a jagged `x`. With `lengths` too, there are gaps between its sequences."""
 
 
+_NO_OPTIONS = tuple(Call._field_defaults.values())[1:]
+"""The fields after `is_cell`."""
+
+
 class StateError(TypeError, AttributeError):
     """PyTorch raises the second for a state that is not of tensors."""
 
@@ -154,11 +158,13 @@ def open_cell(cell: nn.RNNCellBase, structure: Structure, x: Tensor, hx: Any) ->
         state = [hx]
     if x.ndim == 1:
         x, *state = with_batch_axis([x, *state])
-    return Call(structure, weights, x, state, True)
+    # The class's own constructor takes twice as long, which a small cell notices.
+    return tuple.__new__(Call, (structure, weights, x, state, True) + _NO_OPTIONS)  # noqa: RUF005
 
 
 def close_cell(input: Tensor, outputs: list[Tensor]) -> State:
-    return as_state(without_batch_axis(outputs) if input.ndim == 1 else outputs)
+    parts = without_batch_axis(outputs) if input.ndim == 1 else outputs
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 def as_state(parts: list[Tensor]) -> State:

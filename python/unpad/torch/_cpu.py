@@ -16,7 +16,6 @@ from ._engine import Run
 from ._frozen import packed_weights
 from ._moves import between, rearranged
 
-
 HAS_AMX: bool = torch.cpu.get_capabilities().get("amx_bf16", False)
 """PyTorch multiplies in bf16 with it, and the engine only if it is asked to."""
 _TILE_ROWS = 16

@@ -109,6 +109,13 @@ def has_transform() -> bool:
     return _are_transforms_active() or (_has_dual_level and forward_ad._current_level >= 0)
 
 
+def is_surely_eager() -> bool:
+    """A quick test that no name is missing, and that nothing traces, transforms or watches operations."""
+    if MISSING or is_jit_tracing() or _count_dispatch_modes() or _are_transforms_active():
+        return False
+    return forward_ad._current_level < 0 and not torch.compiler.is_exporting()
+
+
 def has_vmap() -> bool:
     """Whether `vmap` is among the transforms that are under way."""
     return any(transform.key() == _VMAP for transform in _transforms() or ())
