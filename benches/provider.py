@@ -9,6 +9,7 @@ kinds and sizes, and prints those that gain least.
 
 import argparse
 import csv
+import logging
 import os
 import statistics
 import sys
@@ -133,6 +134,7 @@ def main() -> None:
     if (options.data is None) == (options.sweep is None):
         parser.error("give either DATA or --sweep.")
 
+    logging.disable(logging.WARNING)  # The exporter and the quantiser have advice for every model.
     print(f"{'ms per call':<36}{'stock':>10}{'unpad':>10}{'gain':>7}")
     if options.sweep:
         results = sorted(gain(name, make(), options.threads, 0.01) for name, make in map(drawn, range(options.sweep)))

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -26,6 +26,7 @@ _EXTENDED: "weakref.WeakSet[onnxruntime.SessionOptions]" = weakref.WeakSet()
 """The options that have the provider already. The runtime refuses to make a session that has it twice."""
 
 _Provider = str | tuple[str, dict[str, Any]]
+_T = TypeVar("_T")
 
 
 class Node(NamedTuple):
@@ -141,8 +142,14 @@ def _with_ours_first(
     """The runtime takes options either beside each name or in a list of their own."""
     if isinstance(providers, str):
         raise TypeError(f"providers is the string {providers!r}, but must be a list of names.")
-    if PROVIDER in map(_name, providers):
-        return providers, options
-    if options is None:
-        return [(PROVIDER, own_options), *providers], None
-    return [PROVIDER, *providers], [own_options, *options]
+    if PROVIDER not in map(_name, providers):
+        if options is None:
+            return [(PROVIDER, own_options), *providers], None
+        return [PROVIDER, *providers], [own_options, *options]
+    # It is last in `get_available_providers()`, where it would get no node.
+    place = [_name(provider) for provider in providers].index(PROVIDER)
+    return _moved_first(providers, place), options and _moved_first(options, place)
+
+
+def _moved_first(items: Sequence[_T], place: int) -> list[_T]:
+    return [*items[place : place + 1], *items[:place], *items[place + 1 :]]

@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import unpad.ort
 from files import graphs
-from onnx import helper
+from onnx import helper, numpy_helper
 
 onnxruntime = graphs.onnxruntime
+RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:3]))
 
 # How many of alpha and beta each takes.
 ACTIVATIONS = {"Sigmoid": 0, "Tanh": 0, "Relu": 0, "Softsign": 0, "Softplus": 0, "LeakyRelu": 1, "Elu": 1}
@@ -43,6 +44,9 @@ def random_attributes(rng, op, hidden, direction):
         # Around a threshold, 8-bit activations may fall on either side.
         allowed = [name for name in ACTIVATIONS if op != QUANTISED or name != "ThresholdedRelu"]
         names = attributes["activations"] = rng.choice(allowed, count).tolist()
+        if op == QUANTISED:
+            # Behind gates above 1 a cell can blow up, and the rounding of its activations with it.
+            names[::3] = rng.choice(["Sigmoid", "HardSigmoid", "Softsign", "Tanh"], count // 3).tolist()
         for position, name in enumerate(["activation_alpha", "activation_beta"]):
             needed = sum(ACTIVATIONS[each] > position for each in names) + int(rng.choice([-1, 0, 0, 1]))
             if needed > 0:
@@ -67,6 +71,20 @@ def quantise(rng, stored):
         stored[f"{name}_scale"], stored[f"{name}_zero"] = scale.astype(np.float32), np.full(grid, zero, dtype)
 
 
+def dequantised(model):
+    """The model with a float LSTM in place of its first node, on the weights that its integers stand for."""
+    model = onnx.load_from_string(model.SerializeToString())
+    stored, lstm = {each.name: each for each in model.graph.initializer}, model.graph.node[0]
+    for name in "WR":
+        steps, scale, zero = (np.float32(numpy_helper.to_array(stored[name + end])) for end in ("", "_scale", "_zero"))
+        grid = (len(steps), 1, -1)
+        matrix = (steps - zero.reshape(grid)) * scale.reshape(grid)
+        stored[name].CopyFrom(numpy_helper.from_array(matrix.transpose(0, 2, 1), name))
+    lstm.op_type, lstm.domain = "LSTM", ""
+    del lstm.input[len(graphs.INPUTS) :]
+    return model
+
+
 def node(op, present, outputs, **attributes):
     if op != QUANTISED:
         return graphs.recurrent(op, present, outputs, **attributes)
@@ -78,7 +96,8 @@ def random_model(op, seed):
     """A node with any attributes, optional inputs and outputs, and its inputs."""
     rng = np.random.default_rng([seed, OPS.index(op)])
     direction = str(rng.choice(["forward", "reverse", "bidirectional"]))
-    count, hidden, width = 1 + (direction == "bidirectional"), int(rng.choice([1, 5, 16, 35])), int(rng.integers(1, 20))
+    count, width = 1 + (direction == "bidirectional"), int(rng.integers(1, 20))
+    hidden = int(rng.choice([8, 13, 16, 35] if op == "RNN" else [1, 5, 16, 35]))
     steps, batch, is_lstm = int(rng.integers(1, 7)), int(rng.integers(1, 9)), "LSTM" in op
 
     def draw(*shape):
@@ -112,7 +131,7 @@ def random_model(op, seed):
     return graphs.model(nodes, stored, feeds, rng.permutation(read).tolist(), int(rng.choice([7, 13, 14, 22]))), feeds
 
 
-def plain_model(op, inputs=3, hidden=4, steps=5, batch=2, **attributes):
+def plain_model(op, inputs=3, hidden=8, steps=5, batch=2, **attributes):
     """A bidirectional node that is fed all of its optional inputs, and those inputs."""
     rng, is_lstm = np.random.default_rng(0), "LSTM" in op
     stored = graphs.weights("LSTM" if is_lstm else op, inputs, hidden, 2)

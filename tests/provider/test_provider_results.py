@@ -8,19 +8,45 @@ import unpad.ort
 from files import graphs
 from onnx import helper
 from published import packaged
-from sessions import OPS, QUANTISED, assert_same, both, claims, options, plain_model, random_model
+from sessions import (
+    OPS,
+    QUANTISED,
+    RELEASE,
+    assert_same,
+    both,
+    claims,
+    dequantised,
+    onnxruntime,
+    options,
+    plain_model,
+    random_model,
+)
 
 # Both round activations to 8 bits, but the runtime has one scale for a batch, and unpad one for each token.
 QUANTISED_ERROR = 0.02
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", graphs.GATES)
 def test_seeded_nodes_with_every_attribute_and_optional_input(op):
+    if op == "RNN" and RELEASE < (1, 32):
+        pytest.skip("an older runtime's own RNN aborts or returns stale memory on some of these")
     for seed in range(150):
         model, feeds = random_model(op, seed)
         sessions = both(model)
         assert claims(sessions[0]) == [True], (seed, sessions[0].recurrent_nodes)
-        assert_same(sessions, feeds, QUANTISED_ERROR if op == QUANTISED else 1e-5, f"seed {seed}")
+        assert_same(sessions, feeds, note=f"seed {seed}")
+
+
+def test_seeded_quantised_nodes():
+    for seed in range(150):
+        model, feeds = random_model(QUANTISED, seed)
+        ours, theirs = both(model)
+        assert claims(ours) == [True], (seed, ours.recurrent_nodes)
+        exact = onnxruntime.InferenceSession(dequantised(model).SerializeToString(), options())
+        assert_same([ours, exact], feeds, QUANTISED_ERROR / 2, f"seed {seed}")
+        # With lengths, the runtime's own error varies from run to run. An older one refuses unlike grids of W and R.
+        if "sequence_lens" not in model.graph.node[0].input and RELEASE >= (1, 32):
+            assert_same([ours, theirs], feeds, QUANTISED_ERROR, f"seed {seed}")
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -41,7 +67,7 @@ def test_a_quantised_node_has_the_bits_of_int8():
 
 
 def test_an_input_that_is_read_twice_and_a_bound_output():
-    _, feeds = plain_model("LSTM")
+    _, feeds = plain_model("LSTM", hidden=4)
     del feeds["initial_c"]
     inputs = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_h"]
     node = helper.make_node("LSTM", inputs, ["Y"], hidden_size=4, direction="bidirectional")
@@ -55,14 +81,35 @@ def test_an_input_that_is_read_twice_and_a_bound_output():
     np.testing.assert_allclose(y, theirs.run(None, feeds)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_inputs_that_are_not_aligned(op):
+    model, feeds = plain_model(op)
+    session = both(model)[0]
+    cut = {name: np.frombuffer(b"-" + x.tobytes(), x.dtype, offset=1).reshape(x.shape) for name, x in feeds.items()}
+    assert claims(session) == [True] and not cut["X"].flags.aligned
+    np.testing.assert_equal(session.run(None, cut), session.run(None, feeds))
+
+
 X = np.random.default_rng(0).standard_normal((6, 2, 3), np.float32)
 
 
 def test_nodes_in_branches():
     sessions = both(graphs.in_branches())
-    assert sorted(sessions[0].recurrent_nodes) == [(name, "GRU", True, None) for name in ("else", "then")]
+    first, second = sessions[0].recurrent_nodes
+    assert {first.name, second.name} == {"else", "then"} and first.claimed
+    assert second.claimed if RELEASE >= (1, 24, 4) else "only one graph" in second.reason
     for flag in (True, False):
         assert_same(sessions, {"X": X, "flag": np.array(flag)})
+
+
+def test_a_branch_may_read_what_a_transpose_reads():
+    branch = graphs.graph([helper.make_node("Neg", ["Y"], ["N"])], {}, {}, ["N"])
+    nodes = [graphs.recurrent("GRU", "WRB", hidden_size=4), helper.make_node("Transpose", "Y", "T", perm=[0, 2, 1, 3])]
+    nodes += [helper.make_node("If", ["flag"], ["Z"], then_branch=branch, else_branch=branch)]
+    feeds = {"X": X, "flag": np.array(True)}
+    sessions = both(graphs.model(nodes, graphs.weights("GRU"), feeds, outputs="TZ"))
+    assert claims(sessions[0]) == [True]
+    assert_same(sessions, feeds)
 
 
 def test_a_node_in_a_loop_with_constants_from_outside():
@@ -86,11 +133,11 @@ def test_a_node_in_a_function():
 
 
 def test_weights_that_are_folded_shared_and_outside_the_file(tmp_path):
-    stored = graphs.weights("RNN")
+    stored = graphs.weights("GRU")
     stored["V"] = stored.pop("W")
     nodes = [helper.make_node("Neg", ["V"], ["W"]), helper.make_node("Abs", ["R"], ["A"])]
     nodes += [
-        graphs.recurrent("RNN", "WRB", [name], hidden_size=4, clip=clip) for name, clip in [("Y", 1.0), ("Z", 0.2)]
+        graphs.recurrent("GRU", "WRB", [name], hidden_size=4, clip=clip) for name, clip in [("Y", 1.0), ("Z", 0.2)]
     ]
     model = graphs.model(nodes, stored, outputs=["Y", "Z", "A"])
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
@@ -144,5 +191,4 @@ def test_kokoro(name):
     assert claims(ours) == [True] * 6
     results = [session.run(outputs, feeds | {"speed": np.float32([1])}) for session in (ours, theirs)]
     for actual, expected in zip(*results, strict=True):
-        print(actual.shape, expected.shape, np.abs(actual - expected).max(), np.abs(actual - expected).mean())
         assert np.abs(actual - expected).mean() < (QUANTISED_ERROR if "quantized" in name else 1e-5)

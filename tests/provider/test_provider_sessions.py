@@ -11,8 +11,8 @@ import pytest
 import unpad.ort
 from files import graphs
 from isolation import megabytes
-from onnx import helper
-from sessions import OPS, assert_same, both, claims, onnxruntime, options, plain_model
+from onnx import TensorProto, helper
+from sessions import OPS, RELEASE, assert_same, both, claims, onnxruntime, options, plain_model
 from support import run_python
 
 errors = onnxruntime.capi.onnxruntime_pybind11_state
@@ -50,6 +50,27 @@ def test_half_precision_is_left_beside_a_node_that_is_claimed():
     assert_same(sessions, {"X": X})
 
 
+@pytest.mark.parametrize(
+    ("op", "hidden", "shape", "is_claimed"),
+    [
+        ("RNN", 7, None, False),
+        ("RNN", 8, None, True),
+        ("RNN", 32, [1, 2, 3], False),
+        ("RNN", 32, [1, "batch", 3], True),
+        ("RNN", 32, ["time", 2, 3], True),
+        ("RNN", 200, [1, 2, 3], True),
+        ("LSTM", 32, [1, 2, 3], True),
+    ],
+)
+def test_a_node_that_would_be_no_faster_is_left(op, hidden, shape, is_claimed):
+    model, feeds = plain_model(op, hidden=hidden, steps=1)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, shape))
+    sessions = both(model)
+    (node,) = sessions[0].recurrent_nodes
+    assert node.claimed if is_claimed else "would be no faster" in node.reason
+    assert_same(sessions, feeds)
+
+
 BAD_NODES = [{"layout": 1}, {"hidden_size": 5}, {"clip": -1.0}, {"direction": "up"}, {"activations": ["Swish"] * 6}]
 
 
@@ -70,8 +91,8 @@ BAD_INPUTS = {
     "lengths of two axes": {"sequence_lens": np.int32([[2], [2]])},
     "other features": {"X": np.zeros((5, 2, 4), np.float32)},
     "four axes": {"X": np.zeros((5, 2, 3, 1), np.float32)},
-    "a state of another batch": {"initial_h": np.zeros((2, 3, 4), np.float32)},
-    "a state of two axes": {"initial_h": np.zeros((2, 8), np.float32)},
+    "a state of another batch": {"initial_h": np.zeros((2, 3, 8), np.float32)},
+    "a state of two axes": {"initial_h": np.zeros((2, 16), np.float32)},
 }
 
 
@@ -87,7 +108,7 @@ def test_bad_inputs_get_the_runtime_s_kind_of_error_and_harm_nothing(op):
         with pytest.raises(kind, match=f'{op} "layer": {name}'):
             ours.run(None, feeds | bad)
         # Older runtimes miss some of these, and read out of bounds.
-        if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32):
+        if RELEASE >= (1, 32):
             assert outcome(lambda bad=bad: theirs.run(None, feeds | bad)) is kind, case
     np.testing.assert_equal(ours.run(None, feeds), expected)
 
@@ -96,7 +117,7 @@ def test_bad_inputs_get_the_runtime_s_kind_of_error_and_harm_nothing(op):
 def test_an_empty_input_gives_empty_or_zero_outputs(steps, batch):
     model, feeds = plain_model("LSTM", steps=steps, batch=batch)
     outputs = both(model)[0].run(None, feeds)
-    assert [output.shape for output in outputs] == [(steps, 2, batch, 4), (2, batch, 4), (2, batch, 4)]
+    assert [output.shape for output in outputs] == [(steps, 2, batch, 8), (2, batch, 8), (2, batch, 8)]
     assert not any(output.any() for output in outputs)
 
 
@@ -159,10 +180,12 @@ def test_one_call_serves_code_that_makes_its_own_sessions():
             np.testing.assert_equal(session.run(None, feeds), both(model)[0].run(None, feeds))
 
 
+@pytest.mark.filterwarnings("ignore:Specified 'providers'")
 def test_providers_may_be_named_and_changed():
     source, cpu = plain_model("GRU")[0].SerializeToString(), "CPUExecutionProvider"
-    for named in [{}, {"providers": [cpu]}, {"providers": [(cpu, {})]}, {"providers": [cpu], "provider_options": [{}]}]:
-        session = unpad.ort.InferenceSession(source, **named)
+    last = [cpu, unpad.ort.PROVIDER]
+    for named in [(), ([cpu],), ([(cpu, {})],), ([cpu], [{}]), (last,), (last, [{}, {"threads": "1"}])]:
+        session = unpad.ort.InferenceSession(source, None, *named)
         assert isinstance(session, onnxruntime.InferenceSession)
         assert (session.get_providers(), claims(session)) == ([unpad.ort.PROVIDER, cpu], [True])
     session.set_providers([cpu])
@@ -191,6 +214,10 @@ def test_the_c_example_runs_with_no_python(tmp_path):
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     (runtime,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
+    # An older runtime looks for this beside itself whenever a library is registered.
+    (tmp_path / "libonnxruntime_providers_shared.so").symlink_to(
+        runtime.with_name("libonnxruntime_providers_shared.so")
+    )
     source = Path(__file__).parents[2] / "examples" / "run_onnx.c"
     build = ["cc", "-Wall", "-Werror", "-I", os.environ["ORT_INCLUDE"], source, runtime, f"-Wl,-rpath,{tmp_path}"]
     subprocess.run([*build, "-o", "run_onnx"], cwd=tmp_path, check=True)

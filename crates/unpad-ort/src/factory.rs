@@ -10,7 +10,7 @@ use unpad_model::error::refuse;
 
 use crate::provider::{self, Provider};
 use crate::runtime::abi::{Exposed, FactoryTable, ProviderTable, VERSION};
-use crate::runtime::{Api, fetch};
+use crate::runtime::{Api, fetch, text};
 
 /// The session's setting that holds the provider's option `threads`.
 const THREADS_KEY: &CStr = c"ep.unpadexecutionprovider.threads";
@@ -55,8 +55,10 @@ pub unsafe extern "system" fn CreateEpFactories(
         // SAFETY: every runtime has version 1, whose first entry this is. No other entry is read.
         return unsafe { ((*table(1)).CreateStatus)(OrtErrorCode::ORT_FAIL, message.as_ptr()) };
     }
+    // SAFETY: the caller's promise. The function lends a string that ends in a zero.
+    let release = unsafe { text(((*base).GetVersionString)()) };
     // SAFETY: the table has this version, and the runtime releases the factory before it ends.
-    let api = unsafe { Api::new(table(VERSION)) };
+    let api = unsafe { Api::new(table(VERSION), &release) };
     api.answer(|| {
         if room == 0 {
             refuse!(Argument, "there is no room for unpad's factory.");

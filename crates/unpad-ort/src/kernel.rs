@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use ndarray::{Array3, ArrayD, ArrayView, ArrayView3, ArrayViewMut4, Axis, Dimension, Ix1, Ix3};
+use ndarray::{Array3, ArrayD, ArrayView3, ArrayViewMut4, Axis, CowArray, Dimension, Ix1, Ix3};
 use ort_sys::{OrtKernelContext, OrtStatusPtr};
 use unpad::{Batch, Context, Error, ErrorKind, Layout, Result, Rnn, State};
 use unpad_model::error::{refuse, within};
@@ -54,15 +54,15 @@ impl<T: Number> Operand<T> {
             return Ok(Self::Passed(role, index));
         }
         let Some(constant) = value.constant()? else { refuse!(Argument, "the runtime does not pass {}.", role.1) };
-        Ok(Self::Constant(role, mapped(constant.view(role.1)?, |value| value)?))
+        Ok(Self::Constant(role, mapped(constant.read(role.1)?.view(), |value| value)?))
     }
 
-    fn get<'a, D: Dimension>(&'a self, call: &'a Call) -> Result<Option<ArrayView<'a, T, D>>> {
+    fn get<'a, D: Dimension>(&'a self, call: &'a Call) -> Result<Option<CowArray<'a, T, D>>> {
         match self {
             Self::Absent => Ok(None),
-            Self::Passed(role, index) => call.input(*index)?.view(role.1).map(Some),
+            Self::Passed(role, index) => call.input(*index)?.read(role.1).map(Some),
             Self::Constant(role, array) => match array.view().into_dimensionality() {
-                Ok(view) => Ok(Some(view)),
+                Ok(view) => Ok(Some(view.into())),
                 Err(_) => refuse!(Shape, "{} has shape {:?}, which has the wrong rank.", role.1, array.shape()),
             },
         }
@@ -119,7 +119,7 @@ impl Kernel {
         // To the runtime's own kernels a bad input or length is an invalid argument, and a bad state a failure.
         let invalid = |error: Error| Error::new(ErrorKind::Argument, error.to_string());
         let x = self.input(call).map_err(invalid)?;
-        let layout = self.layout(call, x).map_err(invalid)?;
+        let layout = self.layout(call, x.view()).map_err(invalid)?;
         let mut state = self.initial_state(call, layout.batch())?;
         let mut y = self.y.map(|index| self.output(call, index, &layout)).transpose()?;
         let mut by_direction = Vec::from_iter(y.iter_mut().flat_map(|y| y.outer_iter_mut()));
@@ -128,7 +128,7 @@ impl Kernel {
         let is_small = layout.tokens().saturating_mul(self.products) < SHARED_FROM;
         let threads = if is_small { 1 } else { self.session.census.count(&pool) };
         let context = self.session.context.clone().with_threads(threads)?.with_host(&pool);
-        context.run(|| self.rnn.run_by_direction(Batch::new(x, &layout), &mut by_direction, &mut state))?;
+        context.run(|| self.rnn.run_by_direction(Batch::new(&x, &layout), &mut by_direction, &mut state))?;
 
         for (index, part) in [(self.y_h, Some(&state.h)), (self.y_c, state.c.as_ref())] {
             if let Some((index, part)) = index.zip(part) {
@@ -139,7 +139,7 @@ impl Kernel {
     }
 
     /// `[time, batch, features]`
-    fn input<'a>(&'a self, call: &'a Call) -> Result<ArrayView3<'a, f32>> {
+    fn input<'a>(&'a self, call: &'a Call) -> Result<CowArray<'a, f32, Ix3>> {
         let Some(x) = self.x.get::<Ix3>(call)? else { refuse!(Shape, "the node has no X.") };
         let features = self.rnn.stack().input_size();
         if x.dim().2 != features {
@@ -156,7 +156,7 @@ impl Kernel {
         if lengths.len() != batch {
             refuse!(Shape, "sequence_lens has shape {:?}, but X has {batch} sequences.", lengths.shape());
         }
-        let layout = Layout::time_first(steps, lengths.to_slice().expect("a tensor is row-major"));
+        let layout = Layout::time_first(steps, lengths.as_slice().expect("a tensor is row-major"));
         layout.map_err(|error| within(LENGTHS.1, error))
     }
 

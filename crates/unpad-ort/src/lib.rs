@@ -10,4 +10,5 @@ mod node;
 mod provider;
 mod report;
 mod runtime;
+mod speed;
 mod threads;

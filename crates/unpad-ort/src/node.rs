@@ -1,6 +1,6 @@
 //! A recurrent node of the runtime's graph: whether to claim it, and the layer that it stands for.
 
-use ndarray::{Array2, ArrayView3, Dimension, Ix3, IxDyn};
+use ndarray::{Array2, CowArray, Ix2, Ix3, IxDyn};
 use ort_sys::OrtNode;
 use unpad::{Attribute, OnnxArrays, Precision, Result, Rnn, Stack};
 use unpad_formats::{Operator, Quantisation};
@@ -8,6 +8,7 @@ use unpad_model::error::refuse;
 use unpad_model::memory::mapped;
 
 use crate::runtime::{Node, Number, Tensor, Value};
+use crate::speed::Work;
 
 /// An input of the recurrent operators: its position, and its name in ONNX.
 #[derive(Clone, Copy)]
@@ -29,6 +30,9 @@ const QUANTISED: [[Role; 3]; 2] =
 const VERSIONS: std::ops::RangeInclusive<i32> = 7..=22;
 /// The widest row that an 8-bit product takes.
 const WIDEST_QUANTISED: usize = 1 << 15;
+
+/// `[directions, rows, columns]`
+type Matrix<'a> = CowArray<'a, f32, Ix3>;
 
 pub struct Recurrent<'g> {
     pub node: Node<'g>,
@@ -68,9 +72,6 @@ impl<'g> Recurrent<'g> {
     /// The nodes to claim together: itself, and a `Transpose` that its kernel can do for free. An error is the
     /// reason to leave it to the runtime.
     pub fn claim(&self) -> Result<Vec<*const OrtNode>> {
-        if unpad::simd_level()? == "portable" {
-            refuse!(Unsupported, "unpad has no vector code for this CPU, and would be slower.");
-        }
         let version = self.node.version()?;
         if !self.is_quantised() && !VERSIONS.contains(&version) {
             refuse!(Unsupported, "it is the {} of opset {version}, which unpad does not know.", self.op_type);
@@ -79,7 +80,10 @@ impl<'g> Recurrent<'g> {
         if operator.batch_first {
             refuse!(Unsupported, "it has layout=1, which the runtime refuses.");
         }
-        self.check_weights(&operator)?;
+        let (inputs, hidden) = self.checked_sizes(&operator)?;
+        let sizes_of_x = self.input(X).map(Value::sizes).transpose()?.unwrap_or_default();
+        let [steps, batch] = [0, 1].map(|axis| sizes_of_x.get(axis).copied().flatten());
+        Work { gates: operator.gate_order().len(), inputs, hidden, steps, batch }.check_gain()?;
         let provider = self.node.provider()?;
         if !provider.is_empty() {
             refuse!(Unsupported, "{provider} comes first, and has claimed it.");
@@ -124,41 +128,38 @@ impl<'g> Recurrent<'g> {
         Ok(tensor)
     }
 
-    fn floats<D: Dimension>(&self, role: Role) -> Result<Option<ndarray::ArrayView<'g, f32, D>>> {
-        self.optional(role)?.map(|tensor| tensor.view(role.1)).transpose()
+    /// Calls `work` with these matrices and the node's own vectors.
+    fn with_arrays<T>(&self, [w, r]: [Matrix; 2], work: impl FnOnce(&OnnxArrays<f32>) -> Result<T>) -> Result<T> {
+        let vector = |role: Role| self.optional(role)?.map(|tensor| tensor.read::<f32, Ix2>(role.1)).transpose();
+        let (b, p) = (vector(B)?, vector(P)?);
+        let [b, p] = [&b, &p].map(|vector| vector.as_ref().map(|vector| vector.view()));
+        work(&OnnxArrays { w: w.view(), r: r.view(), b, p })
     }
 
-    fn arrays<'a>(&self, [w, r]: [ArrayView3<'a, f32>; 2]) -> Result<OnnxArrays<'a, f32>>
-    where
-        'g: 'a,
-    {
-        let [b, p] = [self.floats(B)?, self.floats(P)?].map(|vector| vector.map(ndarray::ArrayView2::reborrow));
-        Ok(OnnxArrays { w, r, b, p })
+    fn float_matrices(&self) -> Result<[Matrix<'g>; 2]> {
+        Ok([self.required(W)?.read(W.1)?, self.required(R)?.read(R.1)?])
     }
 
-    fn float_arrays(&self) -> Result<OnnxArrays<'g, f32>> {
-        self.arrays([self.required(W)?.view(W.1)?, self.required(R)?.view(R.1)?])
-    }
-
-    /// Checks types and shapes, without reading the matrices.
-    fn check_weights(&self, operator: &Operator) -> Result<()> {
-        let (inputs, hidden) = if self.is_quantised() {
-            let zero = ndarray::aview0(&0.0f32);
-            let stand_in = |roles| {
-                let shape = self.quantised(roles)?.shape;
-                Result::<_>::Ok(zero.broadcast(shape).expect("a tensor of this shape exists"))
-            };
-            operator.sizes(&self.arrays([stand_in(QUANTISED[0])?, stand_in(QUANTISED[1])?])?)?
-        } else {
-            operator.sizes(&self.float_arrays()?)?
+    /// Checks types and shapes, without reading the matrices, and returns the input size and the hidden size.
+    fn checked_sizes(&self, operator: &Operator) -> Result<(usize, usize)> {
+        let zero = ndarray::aview0(&0.0f32);
+        let stand_in = |roles| {
+            let shape = self.quantised(roles)?.shape;
+            Result::<Matrix>::Ok(zero.broadcast(shape).expect("a tensor of this shape exists").into())
         };
+        let matrices = if self.is_quantised() {
+            [stand_in(QUANTISED[0])?, stand_in(QUANTISED[1])?]
+        } else {
+            self.float_matrices()?
+        };
+        let (inputs, hidden) = self.with_arrays(matrices, |arrays| operator.sizes(arrays))?;
         if inputs == 0 {
             refuse!(Unsupported, "its input has no features.");
         }
         if self.is_quantised() && inputs.max(hidden * operator.directions.len()) > WIDEST_QUANTISED {
             refuse!(Unsupported, "its rows are wider than the {WIDEST_QUANTISED} that 8-bit products take.");
         }
-        Ok(())
+        Ok((inputs, hidden))
     }
 
     fn quantised(&self, roles: [Role; 3]) -> Result<Quantised<'g>> {
@@ -177,7 +178,7 @@ impl<'g> Recurrent<'g> {
         shift: f32,
     ) -> Result<Quantised<'g>> {
         let [matrix, scale, zero_point] = roles;
-        let (directions, columns, rows) = integers.view::<I, Ix3>(matrix.1)?.dim();
+        let (directions, columns, rows) = integers.read::<I, Ix3>(matrix.1)?.dim();
         let grid = Quantisation {
             scale: self.per_row::<f32>(scale, directions, rows)?,
             zero_point: self.per_row::<I>(zero_point, directions, rows)?,
@@ -188,7 +189,7 @@ impl<'g> Recurrent<'g> {
 
     /// `[directions, rows]`, from a tensor of that shape or of `[directions]`.
     fn per_row<T: Number + Into<f32>>(&self, role: Role, directions: usize, rows: usize) -> Result<Array2<f32>> {
-        let values = self.required(role)?.view::<T, IxDyn>(role.1)?;
+        let values = self.required(role)?.read::<T, IxDyn>(role.1)?;
         let shape = values.shape();
         if shape != [directions] && shape != [directions, rows] {
             refuse!(Weights, "{} has shape {shape:?}, but must be [{directions}] or [{directions}, {rows}].", role.1);
@@ -199,11 +200,12 @@ impl<'g> Recurrent<'g> {
     /// Packs the weights of a node that was claimed.
     pub fn prepare(&self) -> Result<Rnn> {
         let operator = self.operator()?;
+        let weights_of = |matrices| self.with_arrays(matrices, |arrays| operator.weights(arrays));
         if !self.is_quantised() {
-            return Rnn::new(Stack::new(operator.weights(&self.float_arrays()?)?)?);
+            return Rnn::new(Stack::new(weights_of(self.float_matrices()?)?)?);
         }
         let (w, r) = (self.quantised(QUANTISED[0])?, self.quantised(QUANTISED[1])?);
-        let mut weights = operator.weights(&self.arrays([w.widened()?.view(), r.widened()?.view()])?)?;
+        let mut weights = weights_of([w.widened()?.into(), r.widened()?.into()])?;
         operator.dequantise(&mut weights, &[w.grid, r.grid])?;
         Rnn::new(Stack::new(weights)?)?.with_precision(Precision::Int8)
     }
@@ -222,7 +224,7 @@ impl Quantised<'_> {
     /// The integers as floats, in `shape`.
     fn widened(&self) -> Result<ndarray::Array3<f32>> {
         fn widen<I: Number + Into<f32>>(integers: &Tensor) -> Result<ndarray::Array3<f32>> {
-            mapped(integers.view::<I, Ix3>("a matrix")?.permuted_axes([0, 2, 1]), I::into)
+            mapped(integers.read::<I, Ix3>("a matrix")?.view().permuted_axes([0, 2, 1]), I::into)
         }
         if self.integers.holds::<u8>() { widen::<u8>(&self.integers) } else { widen::<i8>(&self.integers) }
     }

@@ -16,6 +16,8 @@ use crate::threads::Census;
 
 pub const NAME: &CStr = c"UnpadExecutionProvider";
 
+const ONE_GRAPH: &str = "before 1.24.4, the runtime lets a plug-in claim nodes in only one graph of a model.";
+
 pub struct Provider {
     session: Arc<Session>,
     report: Mutex<Report>,
@@ -41,18 +43,23 @@ impl Provider {
 
     /// The groups of nodes of `graph` that each become a kernel.
     fn claims(&self, graph: &Graph) -> Result<Vec<Vec<*const OrtNode>>> {
-        let (mut claims, mut report) = (Vec::new(), self.report());
+        let mut claims = Vec::new();
+        let mut report = self.report();
+        let would_clash = self.session.api.confuses_graphs() && report.has_claims();
         for node in graph.nodes()? {
             let Some(recurrent) = Recurrent::of(node)? else { continue };
             match recurrent.claim() {
+                Ok(_) if would_clash => report.add(verdict(&recurrent, Some(ONE_GRAPH.to_owned()))?),
                 Ok(nodes) => claims.push(nodes),
                 Err(reason) => report.add(verdict(&recurrent, Some(reason.to_string()))?),
             }
         }
-        if graph.is_outermost()? {
+        if self.session.api.confuses_graphs() {
+            report.end_graph();
+        } else if graph.is_outermost()? {
             report.end_round();
-            report.publish();
         }
+        report.publish();
         Ok(claims)
     }
 

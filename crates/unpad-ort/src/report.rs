@@ -41,8 +41,18 @@ impl Report {
         if verdict.reason.is_some() { &mut self.left_this_round } else { &mut self.claimed }.push(verdict);
     }
 
+    pub fn has_claims(&self) -> bool {
+        !self.claimed.is_empty()
+    }
+
     pub fn end_round(&mut self) {
         self.left = std::mem::take(&mut self.left_this_round);
+    }
+
+    /// For a runtime that does not show where a round ends: a node's latest refusal stands.
+    pub fn end_graph(&mut self) {
+        self.left.retain(|old| self.left_this_round.iter().all(|new| new.name != old.name));
+        self.left.append(&mut self.left_this_round);
     }
 
     /// Makes it what `UnpadLastReport` gives on this thread.

@@ -18,8 +18,8 @@ SUMMARY = "Time a whole ONNX model in ONNX Runtime, with and without unpad, and 
 _RECURRENT = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
 _CONTAINERS = {"If", "Loop", "Scan"}
 _ROUNDS = 5
-_SETTLE_SECONDS = 0.05
-"""Lets the threads of the other session stop spinning."""
+_NAP_SECONDS = 0.004
+_MOST_NAPS = 50
 
 
 def _positive(convert: Callable[[str], float]) -> Callable[[str], float]:
@@ -38,12 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=_positive(float), default=1.0, help="to time each session for; 1 by default")
 
 
+def _settle() -> None:
+    """Wait until the threads of the session that ran last have stopped spinning."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 4:
+            return
+
+
 def times(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """The median seconds of each call. They take turns, so that a slow spell of the machine falls on all."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(_ROUNDS):
         for call, own in zip(calls, samples, strict=True):
-            time.sleep(min(_SETTLE_SECONDS, seconds))
+            _settle()
             began = now = time.perf_counter()
             while now - began < seconds / _ROUNDS:
                 call()

@@ -6,10 +6,13 @@ use std::ffi::c_char;
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
 
+use ndarray::Dimension;
 use ort_sys::{OrtGraph, OrtNode, OrtOpAttr, OrtOpAttrType, OrtStatusPtr, OrtValue, OrtValueInfo};
+use ort_sys::{OrtTensorTypeAndShapeInfo, OrtTypeInfo};
 use unpad::{Attribute, Result};
 use unpad_model::error::refuse;
 
+use super::tensor::shape_of;
 use super::{Api, Tensor, fetch, text};
 
 /// Something of the runtime's that lives for `'g`.
@@ -165,6 +168,23 @@ impl Shown<'_, OrtOpAttr> {
 impl<'g> Value<'g> {
     pub fn name(&self) -> Result<String> {
         self.string(self.api.functions().GetValueInfoName)
+    }
+
+    /// The size of each axis, where the model fixes it. It has no axes if not even their number is known.
+    pub fn sizes(&self) -> Result<Vec<Option<usize>>> {
+        // SAFETY: the value is alive, and owns both descriptions. The second is null for what is not a tensor.
+        let shape = unsafe {
+            let kind = fetch!(self.api, GetValueInfoTypeInfo(self.pointer) -> null::<OrtTypeInfo>())?;
+            if kind.is_null() {
+                return Ok(Vec::new());
+            }
+            let info = fetch!(self.api, CastTypeInfoToTensorInfo(kind) -> null::<OrtTensorTypeAndShapeInfo>())?;
+            if info.is_null() {
+                return Ok(Vec::new());
+            }
+            shape_of(self.api, info)?
+        };
+        Ok(shape.slice().iter().map(|&size| isize::try_from(size).is_ok().then_some(size)).collect())
     }
 
     /// Its tensor, if that is stored in this graph or one around it, and no input can override it.

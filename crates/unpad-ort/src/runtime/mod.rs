@@ -16,23 +16,35 @@ use unpad::{Error, ErrorKind, Result};
 
 /// The functions of the runtime that loaded this library.
 #[derive(Clone, Copy)]
-pub struct Api(&'static OrtApi);
+pub struct Api {
+    functions: &'static OrtApi,
+    /// As in `[1, 23, 2]`.
+    release: [u32; 3],
+}
 
 impl Api {
     /// # Safety
     /// `api` is a runtime's table of version 23 or later, and the runtime outlives all that is made with it.
-    pub unsafe fn new(api: *const OrtApi) -> Self {
+    pub unsafe fn new(api: *const OrtApi, release: &str) -> Self {
+        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
         // SAFETY: the caller's promise.
-        Self(unsafe { &*api })
+        let functions = unsafe { &*api };
+        Self { functions, release: std::array::from_fn(|_| numbers.next().unwrap_or(0)) }
+    }
+
+    /// Whether it numbers the kernels of each graph from zero, and then refuses two of one name. It may also show
+    /// every graph as the outermost.
+    pub fn confuses_graphs(self) -> bool {
+        self.release < [1, 24, 4]
     }
 
     pub fn functions(self) -> &'static OrtApi {
-        self.0
+        self.functions
     }
 
     pub fn for_providers(self) -> &'static abi::ProviderApi {
         // SAFETY: the function takes nothing, and gives a static table that starts with the entries of ours.
-        unsafe { &*(self.0.GetEpApi)().cast() }
+        unsafe { &*(self.functions.GetEpApi)().cast() }
     }
 
     /// Takes over what a function of the runtime returned.
@@ -44,9 +56,9 @@ impl Api {
             return Ok(());
         }
         // SAFETY: the status is alive and owns its message, which is copied before it is released.
-        let message = unsafe { text((self.0.GetErrorMessage)(status.0)) };
+        let message = unsafe { text((self.functions.GetErrorMessage)(status.0)) };
         // SAFETY: the caller's promise.
-        unsafe { (self.0.ReleaseStatus)(status.0) };
+        unsafe { (self.functions.ReleaseStatus)(status.0) };
         Err(Error::new(ErrorKind::Device, message))
     }
 
@@ -61,7 +73,7 @@ impl Api {
             Err(_) => (OrtErrorCode::ORT_FAIL, "unpad panicked, which is a fault of its own.".to_owned()),
         };
         // SAFETY: the message ends in a zero, and the runtime copies it.
-        unsafe { (self.0.CreateStatus)(code, c_text(&message).as_ptr()) }
+        unsafe { (self.functions.CreateStatus)(code, c_text(&message).as_ptr()) }
     }
 }
 

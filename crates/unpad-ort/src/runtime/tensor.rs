@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null;
 
-use ndarray::{ArrayView, Dimension, IxDyn};
+use ndarray::{Array, ArrayView, CowArray, Dimension, IxDyn};
 use ort_sys::{OrtTensorTypeAndShapeInfo, OrtValue};
 use unpad::Result;
 use unpad_model::error::refuse;
+use unpad_model::memory::collect;
 
 use super::{Api, fetch};
 
@@ -65,30 +66,37 @@ impl<'a> Tensor<'a> {
     }
 
     /// Its elements, if they are of type `T` and have the rank of `D`. Errors call it `role`.
-    pub fn view<T: Number, D: Dimension>(&self, role: &str) -> Result<ArrayView<'a, T, D>> {
+    ///
+    /// They are copied if they are not aligned, as in an array that was cut out of a message.
+    pub fn read<T: Number, D: Dimension>(&self, role: &str) -> Result<CowArray<'a, T, D>> {
         if !self.holds::<T>() {
             refuse!(Unsupported, "{role} is not of type {}.", T::NAME);
         }
-        let elements = match self.shape.size_checked() {
-            Some(0) => &[],
-            Some(len) if !self.data.is_null() && self.data.cast::<T>().is_aligned() => {
-                // SAFETY: the tensor has this many elements of this type, which are aligned, and `new` was promised
-                // that they stay as they are.
-                unsafe { std::slice::from_raw_parts(self.data.cast::<T>(), len) }
-            }
-            _ => refuse!(Unsupported, "the elements of {role} are not aligned in memory."),
+        let bytes = match self.shape.size() * size_of::<T>() {
+            0 => bytemuck::cast_slice::<T, u8>(&[]),
+            _ if self.data.is_null() => refuse!(Argument, "{role} has no memory."),
+            // SAFETY: the tensor has this many bytes, and `new` was promised that they stay as they are.
+            len => unsafe { std::slice::from_raw_parts(self.data.cast::<u8>(), len) },
         };
-        let Ok(view) = ArrayView::from_shape(self.shape.clone(), elements).and_then(ArrayView::into_dimensionality)
-        else {
+        let array = match bytemuck::try_cast_slice(bytes) {
+            Ok(elements) => ArrayView::from_shape(self.shape.clone(), elements).map(CowArray::from),
+            Err(_) => {
+                let elements = collect(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned))?;
+                Array::from_shape_vec(self.shape.clone(), elements).map(CowArray::from)
+            }
+        };
+        let Ok(array) = array.and_then(CowArray::into_dimensionality) else {
             refuse!(Shape, "{role} has shape {:?}, but must have {} axes.", self.shape(), D::NDIM.unwrap_or_default());
         };
-        Ok(view)
+        Ok(array)
     }
 }
 
+/// A size that is not known is above `isize::MAX`. A tensor that exists has none.
+///
 /// # Safety
-/// `info` is alive, and describes a tensor that exists, so that no size is negative.
-unsafe fn shape_of(api: Api, info: *const OrtTensorTypeAndShapeInfo) -> Result<IxDyn> {
+/// `info` is alive.
+pub(super) unsafe fn shape_of(api: Api, info: *const OrtTensorTypeAndShapeInfo) -> Result<IxDyn> {
     const { assert!(size_of::<usize>() == size_of::<i64>()) };
     // SAFETY: the caller's promise, and `shape` has room for `rank` sizes of 64 bits.
     unsafe {
