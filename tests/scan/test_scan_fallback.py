@@ -166,7 +166,14 @@ def test_a_write_to_what_the_step_did_not_make_happens_at_every_step(target):
 
 @pytest.mark.parametrize(
     "draw",
-    [random.random, np.random.rand, np.random.randn, lambda: random.gauss(0, 1), lambda: torch.randint(9999, [1]), lambda: f.rrelu(-torch.ones(1), training=True)],
+    [
+        random.random,
+        np.random.rand,
+        np.random.randn,
+        lambda: random.gauss(0, 1),
+        lambda: torch.randint(9999, [1]),
+        lambda: f.rrelu(-torch.ones(1), training=True),
+    ],
 )
 def test_other_random_numbers_are_drawn_at_every_step(draw):
     with pytest.warns(UserWarning, match="random"):

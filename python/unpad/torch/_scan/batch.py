@@ -21,6 +21,9 @@ def beside(marks: Tensor, tensor: Tensor) -> Tensor:
 class Batch:
     """The tensors of `xs`, checked against each other and against the lengths or the mask."""
 
+    steps: int
+    size: int
+
     def __init__(self, xs: dict[str, Any], like: Tensor | None, lengths: Any, mask: Any, batch_first: bool) -> None:
         """`like` is a part of the state, if there is one."""
         if lengths is not None and mask is not None:

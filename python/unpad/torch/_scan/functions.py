@@ -23,7 +23,7 @@ _LINEAR = {"add", "sub", "neg", "slice", "concat", "sum", "spread", "gather", "d
 
 def _spread_shares(graph: Graph, shares: set[int]) -> set[int]:
     """Adds what is computed from `shares`. A sum over the batch can only be put off past what is linear."""
-    fixed = set()
+    fixed: set[int] = set()
     for index, (op, function, operands, _) in enumerate(graph.nodes if shares else ()):
         if op in ("number", "vector") or (operands and fixed.issuperset(operands)):
             fixed.add(index)

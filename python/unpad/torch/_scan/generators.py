@@ -23,7 +23,7 @@ def generator_states() -> tuple[object, ...]:
     The twisters are read where they lie: asking for their states would take as long as tracing a small step.
     """
     pytorchs = torch.default_generator.get_state()
-    numpys = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    numpys = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_inline = random.Random.__basicsize__ >= object.__basicsize__ + _TWISTER_BYTES
     return (
         ctypes.string_at(pytorchs.data_ptr(), pytorchs.numel()),

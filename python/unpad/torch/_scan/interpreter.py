@@ -79,16 +79,18 @@ class Interpreter:
 
     def _compute(self, node: dict[str, Any], values: dict[int, Tensor]) -> Tensor:
         (op, argument), width = split_op(node["op"]), node["width"]
-        operands, rows = [values[operand] for operand in node["operands"]], len(self.like)
+        operands: list[Tensor] = [values[operand] for operand in node["operands"]]
+        rows = len(self.like)
         match op:
             case "vector":
-                return self.parameters[argument].expand(rows, width)
+                return self.parameters[int(argument)].expand(rows, width)
             case "constant":
                 return self.like.new_full((rows, width), float(argument))
             case "apply":
                 return (_FUNCTIONS.get(argument) or getattr(torch, argument))(*operands)
             case "product":
-                block = self.parameters[argument["parameter"]][argument["rows"]["start"] : argument["rows"]["end"]]
+                matrix: Tensor = self.parameters[argument["parameter"]]
+                block = matrix[argument["rows"]["start"] : argument["rows"]["end"]]
                 return operands[0] @ (block.T if argument["transposed"] else block)
             case "slice":
                 return operands[0].narrow(1, argument, width)

@@ -106,12 +106,12 @@ class Proxy(Tensor):
             return super().requires_grad
         return self.slot.row.graph.is_differentiated and self.dtype.is_floating_point
 
-    is_cpu = property(lambda self: self.device.type == "cpu")  # type: ignore[assignment]
-    is_cuda = property(lambda self: self.device.type == "cuda")  # type: ignore[assignment]
+    is_cpu = property(lambda self: self.device.type == "cpu")
+    is_cuda = property(lambda self: self.device.type == "cuda")
     is_meta = is_nested = is_sparse = is_quantized = False
     layout = torch.strided
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.slot.row.shape[dim]
 
     def dim(self) -> int:

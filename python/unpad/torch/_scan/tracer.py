@@ -143,7 +143,8 @@ class _Tracer(TorchFunctionMode):
         return rows
 
     def _follow(self, rule: Rule, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        scope, first = self._scope(), arguments[0] if arguments else options.get("input")
+        scope = self._scope()
+        first: Any = arguments[0] if arguments else options.get("input")
         is_in_place = rule.is_in_place
         if options:
             is_in_place = options.get("inplace") or is_in_place

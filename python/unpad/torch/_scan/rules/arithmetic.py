@@ -39,7 +39,6 @@ rule("square")(lambda input: input * input)
 rule("reciprocal")(lambda input: 1.0 / input)
 rule("rsqrt")(lambda input: 1.0 / apply("sqrt", input))
 rule("ceil")(lambda input: -apply("floor", -input))
-rule("frac")(lambda input: input - trunc(input))
 rule("exp2")(lambda input: apply("exp", input * math.log(2)))
 rule("log2")(lambda input: apply("log", input) / math.log(2))
 rule("log10")(lambda input: apply("log", input) / math.log(10))
@@ -122,6 +121,9 @@ rule("__rpow__")(lambda input, other: power(other, input))
 @rule("trunc", "fix")
 def trunc(input: Row) -> Row:
     return apply("sign", input) * apply("floor", apply("abs", input))
+
+
+rule("frac")(lambda input: input - trunc(input))
 
 
 @rule("logaddexp")

@@ -54,7 +54,6 @@ def reshape(input: Row, *sizes: Any, shape: Shape = ()) -> Row:
 
 rule("view_as", shares=True)(lambda input, other: _as(view, "view", input, other))
 rule("reshape_as", shares=True)(lambda input, other: _as(reshape, "reshape", input, other))
-rule("expand_as", shares=True)(lambda input, other: _as(expand, "expand", input, other))
 
 
 def _as(own: Any, name: str, input: Row | Tensor, other: Row | Tensor) -> Any:
@@ -279,6 +278,9 @@ def expand(input: Row, *sizes: Any, size: Shape = ()) -> Row:
         own[axis] //= input.graph.batch_size
     like = Row(input.graph, -1, tuple(own), axis, input.dtype)
     return input.shaped(like.own, axis) if like.width == input.width else like.like(fitted(input, like))
+
+
+rule("expand_as", shares=True)(lambda input, other: _as(expand, "expand", input, other))
 
 
 @rule("broadcast_tensors")
