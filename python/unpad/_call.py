@@ -77,8 +77,8 @@ class StateForm:
         return np.concatenate(parts, -1)
 
 
-def open_reset(reset: Any, x: Any, batch: Batch) -> NDArray[np.bool_]:
-    """A mask in the form of `x` without its features, with the axes of `batch.values`."""
+def open_reset(reset: Any, x: Any, batch: Batch, row_axes: int = 1) -> NDArray[np.bool_]:
+    """A mask in the form of `x` without the `row_axes` of its features, with the axes of `batch.values`."""
     if isinstance(reset, Ragged):
         if not (isinstance(x, Ragged) and np.array_equal(reset.offsets, x.offsets)):
             raise ValueError("reset is a Ragged, but the input is not one with the same offsets.")
@@ -87,7 +87,7 @@ def open_reset(reset: Any, x: Any, batch: Batch) -> NDArray[np.bool_]:
         if not (is_packed(x) and all(np.array_equal(a, b) for a, b in zip(reset[1:3], x[1:3], strict=True))):
             raise ValueError("reset is a PackedSequence, but the input is not one that is packed alike.")
         reset = reset.data
-    elif isinstance(x, list | tuple) and not is_packed(x) and batch.values.ndim == 2:
+    elif isinstance(x, list | tuple) and not is_packed(x) and batch.values.ndim == 1 + row_axes:
         if not np.iterable(reset) or len(reset := list(reset)) != len(x):
             raise ValueError(f"reset must be a list of {len(x)} masks, one for each sequence of the input.")
         for index, (marks, sequence) in enumerate(zip(reset, x, strict=True)):

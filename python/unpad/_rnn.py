@@ -236,7 +236,14 @@ class EmbeddedRnn:
         self._native = rnn._native.with_embedding(self._table)
 
     def __call__(
-        self, indices: Any, lengths: Any = None, state: Any = None, batch_first: bool | None = None, *, mask: Any = None
+        self,
+        indices: Any,
+        lengths: Any = None,
+        state: Any = None,
+        batch_first: bool | None = None,
+        *,
+        reset: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, State]:
         """As `Rnn.__call__`, with an index in place of each row. The output has the type of the weights."""
         rnn = self._rnn
@@ -244,7 +251,8 @@ class EmbeddedRnn:
         axis = int(not rnn._batch_first) if batch.unbatched else None
         output = empty((*batch.values.shape, rnn._output_size), rnn._dtype)
         initial = None if state is None else rnn._state.open(state, rnn._dtype, axis)
-        final = self._native.run(integers("indices", batch.values), batch.layout, initial, output)
+        marks = None if reset is None else open_reset(reset, indices, batch, row_axes=0)
+        final = self._native.run(integers("indices", batch.values), batch.layout, initial, marks, output)
         return batch.rebuild(output), rnn._state.close(final, axis)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import compute_type, empty, floats, vector
+from ._arrays import I64, compute_type, empty, floats, integers, vector
 from ._batch import open_batch
 from ._call import State, input_type, open_reset
-from ._rnn import Rnn
+from ._rnn import EmbeddedRnn, Rnn
 from ._turns import Turns
 
 _FORKED = "this process was forked while another thread was in a call on these streams. Make a new Streams here."
@@ -21,13 +21,17 @@ class Streams:
     Threads may share the object; their calls take turns.
     """
 
-    def __init__(self, rnn: Rnn) -> None:
-        """`rnn` must only run forward."""
-        if not isinstance(rnn, Rnn):
-            raise TypeError(f"rnn is a {type(rnn).__name__}, but must be an unpad.Rnn.")
-        self._rnn, self._native = rnn, _native.Streams(rnn._native)
+    def __init__(self, rnn: Rnn | EmbeddedRnn) -> None:
+        """`rnn` must only run forward. With an `EmbeddedRnn`, the streams take indices."""
+        self._takes_indices = isinstance(rnn, EmbeddedRnn)
+        if isinstance(rnn, EmbeddedRnn):
+            self._rnn, self._native = rnn._rnn, _native.Streams.embedded(rnn._native)
+        elif isinstance(rnn, Rnn):
+            self._rnn, self._native = rnn, _native.Streams(rnn._native)
+        else:
+            raise TypeError(f"rnn is a {type(rnn).__name__}, but must be an unpad.Rnn or an unpad.EmbeddedRnn.")
         self._turns = Turns(_FORKED)
-        self._batch_axis = int(not rnn.batch_first)
+        self._batch_axis = int(not self._rnn.batch_first)
 
     def __len__(self) -> int:
         """The number of open streams."""
@@ -73,19 +77,27 @@ class Streams:
 
         `x` is a batch in any form that `Rnn.__call__` takes, so one step for each stream is `[1, batch, features]`.
         One stream's id alone goes with one `[time, features]` sequence. The arithmetic has the weights' type.
+        Streams of an `EmbeddedRnn` take an index in place of each row.
         """
         rnn = self._rnn
-        batch = open_batch(x, lengths, batch_first, rnn._batch_first, rnn._no_rows, mask)
-        dtype = input_type(x, batch, rnn._dtype)
-        dtype = dtype if compute_type(dtype) == rnn._dtype else rnn._dtype
-        ids, values = vector("streams", np.atleast_1d(streams)), floats("the input", batch.values, dtype)
+        row_axes = 0 if self._takes_indices else 1
+        no_rows = np.empty(0, I64) if self._takes_indices else rnn._no_rows
+        batch = open_batch(x, lengths, batch_first, rnn._batch_first, no_rows, mask)
+        if self._takes_indices:
+            dtype, advance = rnn._dtype, self._native.advance_indices
+            values = integers("indices", batch.values)
+        else:
+            dtype, advance = input_type(x, batch, rnn._dtype), self._native.advance
+            dtype = dtype if compute_type(dtype) == rnn._dtype else rnn._dtype
+            values = floats("the input", batch.values, dtype)
+        ids = vector("streams", np.atleast_1d(streams))
         if batch.unbatched and len(ids) != 1:
             raise ValueError(
-                f"{len(ids)} streams are named, but an input of shape {[len(values), rnn._input_size]} is one "
+                f"{len(ids)} streams are named, but an input of shape {[len(values), *no_rows.shape[1:]]} is one "
                 f"sequence. For one step of each stream, pass x[{':, None' if rnn._batch_first else 'None'}]."
             )
-        output = empty((*values.shape[:-1], rnn._output_size), dtype)
-        marks = None if reset is None else open_reset(reset, x, batch)
+        output = empty((*values.shape[: values.ndim - row_axes], rnn._output_size), dtype)
+        marks = None if reset is None else open_reset(reset, x, batch, row_axes)
         with self._turns.lock:
-            self._native.advance(ids, values, batch.layout, marks, output)
+            advance(ids, values, batch.layout, marks, output)
         return batch.rebuild(output)

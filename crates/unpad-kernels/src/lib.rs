@@ -3,6 +3,9 @@
 //! This crate is not a stable interface. Its functions are safe to call, but they panic on arguments
 //! that do not fit each other: `unpad` checks what users pass, and words the errors.
 
+#[macro_use]
+mod unrolled;
+
 mod activation;
 mod buffer;
 mod context;
@@ -12,6 +15,7 @@ mod integer;
 mod kernels;
 mod map;
 mod matrix;
+mod narrow;
 mod placed;
 mod product;
 mod rows;

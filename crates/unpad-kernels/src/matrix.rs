@@ -178,6 +178,27 @@ impl<'a, T: Real> Matrix<'a, T> {
         matches!(self.values, Values::Plain { .. })
     }
 
+    /// Whether it holds numbers of the compute type.
+    pub fn is_full(&self) -> bool {
+        matches!(self.values, Values::Plain { corner: Parameter::Full(_), .. } | Values::Panels(_, Stored::Full))
+    }
+
+    /// Copies the weights of one `term`, from column `first` on. It must be full.
+    pub fn read(&self, term: usize, first: usize, to: &mut [T]) {
+        let columns = to.iter_mut().zip(first..);
+        match self.values {
+            Values::Plain { corner: Parameter::Full(corner), stride, transposed } => {
+                let [to_column, to_term] = if transposed { [stride, 1] } else { [1, stride] };
+                columns.for_each(|(to, column)| *to = corner[column * to_column + term * to_term]);
+            }
+            Values::Panels(ref panels, Stored::Full) => {
+                let (stride, panels) = (panel_stride::<T>(Stored::Full, self.depth), &panels[term * lanes::<T>()..]);
+                columns.for_each(|(to, column)| *to = panels[column / lanes::<T>() * stride + column % lanes::<T>()]);
+            }
+            _ => panic!("only full weights are read one by one"),
+        }
+    }
+
     /// As the product kernels take it.
     pub fn right(&self) -> Right<T> {
         match self.values {

@@ -61,6 +61,16 @@ impl<T: Copy> Placed<'_, T> {
     }
 }
 
+/// Whether the sequence at `rank` is reset just before its `step`, in a direction that is `reverse` or not.
+///
+/// A mark separates its time from the one before, whichever way the sequence is read.
+#[inline]
+pub(crate) fn is_reset(marks: &Placed<bool>, schedule: &Schedule, reverse: bool, rank: usize, step: usize) -> bool {
+    let length = schedule.length(rank);
+    let time = if reverse { length.wrapping_sub(step) } else { step };
+    step < length && time < length && marks.number(schedule, rank, time)
+}
+
 /// Panics unless `array` has a contiguous row of `width` for every sequence of `schedule`.
 pub(crate) fn check_rows<S: RawData>(array: &ArrayBase<S, Ix2>, schedule: &Schedule, width: usize) {
     assert!(array.dim() == (schedule.batch(), width) && has_contiguous_rows(array));

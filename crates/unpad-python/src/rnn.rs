@@ -228,7 +228,7 @@ impl Rnn {
 }
 
 #[pyclass(frozen, module = "unpad._native")]
-pub struct EmbeddedRnn(Typed<unpad::EmbeddedRnn<f32>, unpad::EmbeddedRnn<f64>>);
+pub struct EmbeddedRnn(pub Typed<unpad::EmbeddedRnn<f32>, unpad::EmbeddedRnn<f64>>);
 
 #[pymethods]
 impl EmbeddedRnn {
@@ -238,13 +238,14 @@ impl EmbeddedRnn {
         indices: PyReadonlyArrayDyn<i64>,
         layout: &Layout,
         state: Option<StateArrays>,
+        reset: Option<PyReadonlyArrayDyn<bool>>,
         output: AnyArray,
     ) -> PyResult<StateObjects<'py>> {
         either!(&self.0, embedded => {
             let mut state = state.as_ref().map_or_else(|| embedded.rnn().initial_state(layout.0.batch()).raise(), state_from)?;
             let mut output = write(&output)?;
-            let (indices, output) = (indices.as_array(), output.as_array_mut());
-            released(py, || embedded.run_into(indices, &layout.0, output, &mut state))?;
+            let (indices, output) = (batch(&indices, &layout.0, &reset), output.as_array_mut());
+            released(py, || embedded.run_batch(indices, output, &mut state))?;
             Ok(state_into(py, state))
         })
     }

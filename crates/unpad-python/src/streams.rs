@@ -7,7 +7,7 @@ use unpad::{Element, StreamId};
 
 use crate::convert::*;
 use crate::layout::{Integers, Layout};
-use crate::rnn::{Rnn, Typed, either, map_either};
+use crate::rnn::{EmbeddedRnn, Rnn, Typed, either, map_either};
 
 #[pyclass(module = "unpad._native")]
 pub struct Streams(Typed<unpad::Streams<f32>, unpad::Streams<f64>>);
@@ -17,6 +17,11 @@ impl Streams {
     #[new]
     fn new(rnn: &Rnn) -> PyResult<Self> {
         Ok(Self(map_either!(&rnn.own, rnn => unpad::Streams::new(rnn).raise()?)))
+    }
+
+    #[staticmethod]
+    fn embedded(rnn: &EmbeddedRnn) -> PyResult<Self> {
+        Ok(Self(map_either!(&rnn.0, rnn => unpad::Streams::embedded(rnn).raise()?)))
     }
 
     fn __len__(&self) -> usize {
@@ -52,7 +57,7 @@ impl Streams {
         reset: Option<PyReadonlyArrayDyn<bool>>,
         output: AnyArray,
     ) -> PyResult<()> {
-        let ids = unpad_model::memory::collect(ids.as_slice()?.iter().map(|&id| StreamId(id as u64))).raise()?;
+        let ids = stream_ids(&ids)?;
         by_float!(x, E => {
             let streams = self.0.get_mut::<unpad::Streams<<E as Element>::Compute>>();
             let streams = streams.ok_or_else(|| PyTypeError::new_err("the input does not have the streams' type."))?;
@@ -61,4 +66,25 @@ impl Streams {
             released(py, || streams.advance_batch(&ids, batch, output))
         })
     }
+
+    fn advance_indices(
+        &mut self,
+        py: Python,
+        ids: Integers,
+        indices: PyReadonlyArrayDyn<i64>,
+        layout: &Layout,
+        reset: Option<PyReadonlyArrayDyn<bool>>,
+        output: AnyArray,
+    ) -> PyResult<()> {
+        let ids = stream_ids(&ids)?;
+        either!(&mut self.0, streams => {
+            let mut output = write(&output)?;
+            let (indices, output) = (batch(&indices, &layout.0, &reset), output.as_array_mut());
+            released(py, || streams.advance_indices(&ids, indices, output))
+        })
+    }
+}
+
+fn stream_ids(ids: &Integers) -> PyResult<Vec<StreamId>> {
+    unpad_model::memory::collect(ids.as_slice()?.iter().map(|&id| StreamId(id as u64))).raise()
 }

@@ -1,11 +1,11 @@
-//! A steady-state step of streams allocates nothing. It is alone in its process, so that every thread is counted.
+//! A steady call allocates nothing. The test is alone in its process, so that every thread is counted.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use unpad::ndarray::Array2;
-use unpad::{Cell, Rnn, Stack, Streams, Weights};
+use unpad::{Batch, Cell, Rnn, Stack, Streams, Weights};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -28,21 +28,31 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+fn assert_settles(what: &str, mut call: impl FnMut()) {
+    (0..200).for_each(|_| call());
+    let before = ALLOCATIONS.load(Relaxed);
+    (0..200).for_each(|_| call());
+    assert_eq!(ALLOCATIONS.load(Relaxed), before, "{what}");
+}
+
 #[test]
-fn a_steady_state_step_allocates_nothing() {
-    let layer =
-        || Weights::new(Cell::lstm(), Array2::from_elem((512, 128), 0.01f32), Array2::from_elem((512, 128), 0.01));
-    let mut streams = Streams::new(&Rnn::new(Stack::new(vec![layer(), layer()]).unwrap()).unwrap()).unwrap();
-    let ids = Vec::from_iter((0..64).map(|_| streams.open().unwrap()));
+fn a_steady_call_allocates_nothing() {
     unpad::set_num_threads(2).unwrap();
-    for count in [1, 64] {
-        let (x, mut y, lengths) = (Array2::<f32>::ones((count, 128)), Array2::zeros((count, 128)), vec![1; count]);
-        let mut steps =
-            || (0..300).for_each(|_| streams.advance_into(&ids[..count], &lengths, x.view(), y.view_mut()).unwrap());
-        steps();
-        let before = ALLOCATIONS.load(Relaxed);
-        steps();
-        assert_eq!(ALLOCATIONS.load(Relaxed), before, "with {count} streams");
-        assert!(y.iter().all(|&value| value > 0.0));
+    for (units, count, steps) in [(128, 1, 1), (128, 64, 1), (8, 1, 64), (8, 40, 20), (40, 2, 30)] {
+        let matrix = || Array2::from_elem((4 * units, units), 0.01f32);
+        let layer = || Weights::new(Cell::lstm(), matrix(), matrix());
+        let rnn = Rnn::new(Stack::new(vec![layer(), layer()]).unwrap()).unwrap();
+        let (x, lengths) = (Array2::<f32>::ones((count * steps, units)), vec![steps; count]);
+        let what = format!("{count} sequences of {steps} steps on {units} units");
+
+        let mut streams = Streams::new(&rnn).unwrap();
+        let ids = Vec::from_iter((0..count).map(|_| streams.open().unwrap()));
+        let mut streamed = Array2::zeros(x.dim());
+        assert_settles(&what, || streams.advance_into(&ids, &lengths, x.view(), streamed.view_mut()).unwrap());
+
+        let (layout, mut state) = (unpad::Layout::concatenated(&lengths).unwrap(), rnn.zero_state(count).unwrap());
+        let mut y = Array2::zeros(x.dim());
+        assert_settles(&what, || rnn.run_into(Batch::new(&x, &layout), y.view_mut(), &mut state).unwrap());
+        assert!(y == streamed && y.iter().all(|&value| value > 0.0));
     }
 }

@@ -9,6 +9,34 @@ use super::columnwise::columnwise;
 use crate::activation::{sigmoid, tanh};
 use crate::simd::Vector;
 
+/// The first half of an LSTM: three gates, and the next `c`.
+#[inline(always)]
+pub(crate) fn cell<V: Vector>([i, f, g, c]: [V; 4]) -> [V; 4] {
+    let [i, f, g] = [sigmoid(i), sigmoid(f), tanh(g)];
+    [i, f, g, f.mul_add(c, i * g)]
+}
+
+/// Its second half: the output gate, and the next `h`.
+#[inline(always)]
+pub(crate) fn expose<V: Vector>([o, c]: [V; 2]) -> [V; 2] {
+    let o = sigmoid(o);
+    [o, o * tanh(c)]
+}
+
+/// The first half of a GRU: the reset gate, and the candidate's input.
+#[inline(always)]
+pub(crate) fn reset<V: Vector>([r, recurrent_n, input_n]: [V; 3]) -> [V; 2] {
+    let r = sigmoid(r);
+    [r, r.mul_add(recurrent_n, input_n)]
+}
+
+/// Its second half: the update gate, the candidate, and the next `h`.
+#[inline(always)]
+pub(crate) fn update<V: Vector>([z, n, h]: [V; 3]) -> [V; 3] {
+    let [z, n] = [sigmoid(z), tanh(n)];
+    [z, n, z.mul_add(h - n, n)]
+}
+
 /// # Safety
 /// `operands` has the reads and writes of `body`, all of its rows and width. The writes are this thread's alone.
 pub(super) unsafe fn run<V: Vector>(body: Body, operands: &Operands<V::T>) {
@@ -28,25 +56,17 @@ pub(super) unsafe fn run<V: Vector>(body: Body, operands: &Operands<V::T>) {
 /// # Safety
 /// That of [`run`], for [`Body::Lstm`].
 unsafe fn lstm<V: Vector>(operands: &Operands<V::T>) {
-    #[inline(always)]
-    fn cell<V: Vector>([i, f, g, c]: [V; 4]) -> [V; 4] {
-        let [i, f, g] = [sigmoid(i), sigmoid(f), tanh(g)];
-        [i, f, g, f.mul_add(c, i * g)]
-    }
     let [i, f, g, o, c, ..] = operands.reads;
     // SAFETY: the caller's promise. The second pass reads the cell state that the first wrote.
     unsafe {
         match operands.writes[..operands.results] {
             [kept_i, kept_f, kept_g, kept_o, next_c, next_h] => {
                 columnwise!(operands, [i, f, g, c] -> [kept_i, kept_f, kept_g, next_c], None, |sums| cell(sums));
-                columnwise!(operands, [o, next_c] -> [kept_o, next_h], operands.echo, |[o, c]| {
-                    let o = sigmoid(o);
-                    [o, o * tanh(c)]
-                });
+                columnwise!(operands, [o, next_c] -> [kept_o, next_h], operands.echo, |sums| expose(sums));
             }
             [next_c, next_h] => {
                 columnwise!(operands, [i, f, g, c] -> [next_c], None, |sums| [cell(sums)[3]]);
-                columnwise!(operands, [o, next_c] -> [next_h], operands.echo, |[o, c]| [sigmoid(o) * tanh(c)]);
+                columnwise!(operands, [o, next_c] -> [next_h], operands.echo, |sums| [expose(sums)[1]]);
             }
             _ => unreachable!("an LSTM writes all of its gates or none"),
         }
@@ -76,16 +96,6 @@ unsafe fn lstm_gradient<V: Vector>(operands: &Operands<V::T>) {
 /// # Safety
 /// That of [`run`], for [`Body::Gru`].
 unsafe fn gru<V: Vector>(operands: &Operands<V::T>) {
-    #[inline(always)]
-    fn reset<V: Vector>([r, recurrent_n, input_n]: [V; 3]) -> [V; 2] {
-        let r = sigmoid(r);
-        [r, r.mul_add(recurrent_n, input_n)]
-    }
-    #[inline(always)]
-    fn update<V: Vector>([z, n, h]: [V; 3]) -> [V; 3] {
-        let [z, n] = [sigmoid(z), tanh(n)];
-        [z, n, z.mul_add(h - n, n)]
-    }
     let [r, z, recurrent_n, input_n, h, ..] = operands.reads;
     // SAFETY: the caller's promise. The second pass reads each vector of `next_h` before it overwrites it.
     unsafe {

@@ -3,7 +3,7 @@
 //! A map is interpreted. Each instruction works on a *block* of rows, which is long enough to spread its dispatch
 //! thin, and short enough for the temporaries to stay in L1.
 
-mod bodies;
+pub(crate) mod bodies;
 mod columnwise;
 mod groups;
 mod math;

@@ -6,24 +6,6 @@
 //! Every output is summed in one order: each block of [`DEPTH`] terms from zero and in sequence, and then added
 //! to what came before. Neither the kernel, the tile, the chunk nor the thread changes a bit of it.
 
-/// Runs `body` for each `index` below the constant `count`, without a loop: the compiler does not unroll large
-/// bodies, and an array that a variable indexes cannot stay in registers.
-macro_rules! unrolled {
-    ($index:ident in lanes below $count:expr => $body:block) => {
-        unrolled!($index in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] below $count => $body)
-    };
-    ($index:ident in terms below $count:expr => $body:block) => {
-        unrolled!($index in lanes below $count => $body);
-        unrolled!($index in [16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31] below $count => $body)
-    };
-    ($index:ident in [$($number:literal)*] below $count:expr => $body:block) => {{$(
-        if const { $number < $count } {
-            let $index: usize = $number;
-            $body
-        }
-    )*}};
-}
-
 #[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
 mod amx;
 mod blocks;
@@ -52,7 +34,7 @@ use crate::rows::Rows;
 use crate::simd::{Vector, bf16_kernel};
 
 /// The terms in one block of a sum.
-const DEPTH: usize = 256;
+pub(crate) const DEPTH: usize = 256;
 
 /// Elements of `T` in a line.
 pub(crate) const fn lanes<T>() -> usize {

@@ -13,6 +13,7 @@ use unpad_model::program::{Body, Op};
 
 use super::chunks::MAX_CHUNK;
 use crate::kernels::Kernels;
+use crate::narrow::Shape;
 use crate::product::lanes;
 use crate::{Context, Direction, Real, Schedule};
 
@@ -78,6 +79,8 @@ fn products_like(instruction: &Instruction) -> usize {
 struct Load {
     /// Cycles of arithmetic for each token.
     arithmetic: f64,
+    /// Cycles to set a step up.
+    setup: f64,
     /// Bytes of weights read at every step.
     each_step: f64,
     /// Bytes of weights, and of their gradients, touched once a chunk.
@@ -106,7 +109,7 @@ impl Load {
     fn of<T: Real>(direction: &Direction<T>, is_folded: bool) -> Self {
         let pass = direction.pass();
         let lines = |width: usize| width.div_ceil(lanes::<T>());
-        let mut load = Self::default();
+        let mut load = Self { setup: STEP_CYCLES, ..Self::default() };
         for (stage, phase) in pass.phases().filter(|&(stage, _)| !is_folded || stage != Stage::Before) {
             load.arithmetic += phase.map.instructions.iter().map(products_like).sum::<usize>() as f64;
             for product in &phase.products {
@@ -146,7 +149,7 @@ impl Load {
         let meeting = if slices > 1 { 1.0 } else { 0.0 };
         Rates {
             token: part * self.arithmetic + meeting * self.exchanged * EXCHANGE_CYCLES,
-            step: STEP_CYCLES + reading(each_step) + meeting * self.barriers * BARRIER_CYCLES,
+            step: self.setup + reading(each_step) + meeting * self.barriers * BARRIER_CYCLES,
             once: reading(each_chunk) + part * self.each_group / L3_BYTES_PER_CYCLE,
             is_resident,
         }
@@ -162,7 +165,11 @@ impl Plan {
         directions: usize,
         is_folded: bool,
     ) -> Self {
-        Self::best(schedule, &Load::of(direction, is_folded), directions, context.threads())
+        let load = match Shape::of(direction, schedule).filter(|_| !is_folded) {
+            Some(shape) => Load { arithmetic: shape.token_cycles::<T>(schedule) as f64, lines: 1, ..Load::default() },
+            None => Load::of(direction, is_folded),
+        };
+        Self::best(schedule, &load, directions, context.threads())
     }
 
     fn best(schedule: &Schedule, load: &Load, directions: usize, threads: usize) -> Self {

@@ -7,7 +7,7 @@ use unpad_model::lower::Pass;
 
 use super::chunks::Segment;
 use super::operand::Seat;
-use crate::placed::{ViewMut, check_rows, row_of};
+use crate::placed::{ViewMut, check_rows, is_reset, row_of};
 use crate::{Real, Schedule};
 
 /// For each state: its columns in the sweep's rows, the caller's array that has it, and its first column there.
@@ -87,7 +87,6 @@ impl<T: Real> Seat<'_, T> {
     }
 
     /// Zeroes this seat's columns in `copy` of the states, for those of `ranks` that are reset just before `step`.
-    /// A mark separates its time from the one before, whichever way the sequence is read.
     ///
     /// # Safety
     /// No other thread touches those columns.
@@ -96,9 +95,7 @@ impl<T: Real> Seat<'_, T> {
         let Some(marks) = sweep.resets else { return };
         let area = sweep.scratch.area(sweep.states, copy);
         for rank in ranks {
-            let length = schedule.length(rank);
-            let time = if sweep.direction.reverse { length.wrapping_sub(step) } else { step };
-            if step < length && time < length && marks.number(schedule, rank, time) {
+            if is_reset(&marks, schedule, sweep.direction.reverse, rank, step) {
                 for state in &sweep.pass.states {
                     let own = self.columns(state.len());
                     // SAFETY: the caller's promise, and zero bits are the number zero.

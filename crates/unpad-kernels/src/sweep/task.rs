@@ -10,6 +10,7 @@ use super::reduce::Sum;
 use super::scratch::{Carver, Region, Scratch};
 use super::{Gradients, Input, Part, Plan, Tape};
 use crate::kernels::Kernels;
+use crate::narrow::{Job, Shape};
 use crate::placed::{View, ViewMut, check_rows};
 use crate::product::{Order, share};
 use crate::rows::Area;
@@ -50,6 +51,8 @@ pub(super) struct Sweep<'a, T: 'static> {
     lists: Region,
     /// `[1, 1, the widest input]`, if an input is zeros.
     zeros: Region,
+    /// If it takes that path, with `[groups, 1, room]`.
+    narrow: Option<(Shape, Region)>,
 }
 
 // SAFETY: it is only written through by `task` and `add_groups`, whose contracts give every element one writer.
@@ -136,6 +139,8 @@ impl<'a, T: Real> Sweep<'a, T> {
         let most = pass.phases().map(|(_, phase)| map::temporaries(&phase.map)).max().unwrap_or(0);
         let temporaries = carver.region::<T>(seats, 1, most);
         let lists = carver.region::<T>(seats, 1, list_numbers::<T>(pass, plan));
+        let narrow = Shape::of(direction, schedule).filter(|_| plan.slices() == 1);
+        let narrow = narrow.map(|shape| (shape, carver.region::<T>(groups, 1, shape.room::<T>())));
         let zero_inputs = part.inputs.iter().zip(&pass.inputs).filter(|(input, _)| matches!(input, Input::Zeros));
         let zero_width = zero_inputs.map(|(_, &width)| width).max().unwrap_or(0);
         let zeros_start = carver.len;
@@ -168,6 +173,7 @@ impl<'a, T: Real> Sweep<'a, T> {
             temporaries,
             lists,
             zeros,
+            narrow,
         })
     }
 
@@ -192,12 +198,26 @@ impl<'a, T: Real> Sweep<'a, T> {
         }
     }
 
+    fn narrow_job(&self, group: usize) -> Option<Job<'_, T>> {
+        let (Some((shape, region)), [Input::Rows(input)], [Some(output)]) = (self.narrow, self.inputs, self.outputs)
+        else {
+            return None;
+        };
+        let Self { schedule, direction, caller_states: states, resets, tape, .. } = *self;
+        let room = self.scratch.area(region, group).row(0, 0..shape.room::<T>());
+        Some(Job { shape, schedule, direction, input, output, states, resets, tape, room })
+    }
+
     /// Runs the sequences of `group`, together with the rest of `crew`.
     ///
     /// # Safety
     /// No other call has this `group` and this `own_slice`. The calls with this `group` form `crew`.
     pub unsafe fn task(&self, group: usize, own_slice: usize, crew: &mut Crew) -> Result<(), Stop> {
         let (pass, plan) = (self.pass, self.plan);
+        if let Some(job) = self.narrow_job(group) {
+            // SAFETY: a narrow job has one slice, so the group's sequences and its room are this thread's.
+            return unsafe { job.run(plan.group(group), crew) };
+        }
         let seat = |slice| Seat { sweep: self, group, slice };
         let lists =
             self.scratch.area(self.lists, group * plan.slices() + own_slice).row(0, 0..list_numbers::<T>(pass, plan));

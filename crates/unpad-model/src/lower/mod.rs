@@ -6,6 +6,7 @@
 mod derivative;
 mod emit;
 mod graph;
+mod outline;
 mod pass;
 mod rules;
 mod sharing;
@@ -14,6 +15,7 @@ mod tape;
 mod timing;
 
 use self::graph::Graph;
+pub use self::outline::{Outline, Sum, Term};
 pub use self::pass::{Array, Columns, Instruction, Map, Pass, Phase, Product, Reduction, Serves, Stage};
 use self::simplify::{drop_gradient_marks, fuse_sums, resolve_columns, split_products, take_fast_path};
 use crate::program::{Description, FastPath, Port};
@@ -72,9 +74,10 @@ impl Lowered {
         };
 
         let unmarked = |graph: &Graph| resolve_columns(&drop_gradient_marks(graph));
+        let outlined = |pass: Pass| Pass { outline: outline::of(&pass), ..pass };
         Self {
-            run: emit::emit(&unmarked(&step), run, false),
-            record: emit::emit(&unmarked(&taped.step), forward, false),
+            run: outlined(emit::emit(&unmarked(&step), run, false)),
+            record: outlined(emit::emit(&unmarked(&taped.step), forward, false)),
             derivative: emit::emit(&fuse_sums(&resolve_columns(&taped.derivative)), backward, true),
             tape: taped.stride,
         }

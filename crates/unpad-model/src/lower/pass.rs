@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Outline;
 use crate::program::{Block, Op};
 
 /// The part of a call in which something is computed.
@@ -201,6 +202,8 @@ pub struct Pass {
     pub slots: usize,
     /// The first columns of `Slots`, which the stage `Before` fills.
     pub hoisted: usize,
+    /// The same pass in short, if it has that form.
+    pub outline: Option<Outline>,
 }
 
 impl Pass {

@@ -1,21 +1,24 @@
 //! An embedding folded into the first layer's input product.
 
+use std::sync::Arc;
+
 use ndarray::{Array2, ArrayView, ArrayViewMut, AsArray, Axis, Dimension, Ix2};
 use unpad_kernels::{Context, Input};
 use unpad_model::layout::Placement;
 
 use super::batch::scalars;
 use super::staging::Staged;
+use super::state::StateMut;
 use crate::error::refuse;
 use crate::memory::{filled, row_major};
-use crate::{Element, Integer, Layout, Output, Real, Result, Rnn, State};
+use crate::{Batch, Element, Integer, Layout, Output, Real, Result, Rnn, State};
 
 /// An [`Rnn`] that reads indices into a table. Made by [`Rnn::with_embedding`].
 #[derive(Clone, Debug)]
 pub struct EmbeddedRnn<T: Real = f32> {
     rnn: Rnn<T>,
     /// For each direction of the first layer, `[vocabulary, gates]`: the input's product for each index.
-    folded: Vec<Array2<T>>,
+    folded: Arc<[Array2<T>]>,
 }
 
 impl<T: Real> Rnn<T> {
@@ -65,7 +68,29 @@ impl<T: Real + Element<Compute = T>> EmbeddedRnn<T> {
         output: ArrayViewMut<T, D::Larger>,
         state: &mut State<T>,
     ) -> Result<()> {
-        let (indices, schedule) = (scalars("the input", indices.view().into_dyn(), layout)?, layout.schedule());
+        self.run_batch(Batch::new(indices.view(), layout), output, state)
+    }
+
+    /// As [`EmbeddedRnn::run_into`], for a batch of indices that may have [resets](Batch::with_resets).
+    pub fn run_batch<I: Integer, D: Dimension>(
+        &self,
+        indices: Batch<I, D>,
+        output: ArrayViewMut<T, D::Larger>,
+        state: &mut State<T>,
+    ) -> Result<()> {
+        scalars("the input", indices.values.view().into_dyn(), indices.layout)?;
+        let state = state.checked(self.rnn.stack(), indices.layout.batch(), self.rnn.is_batch_first())?;
+        self.advance(&indices, output, state)
+    }
+
+    pub(super) fn advance<I: Integer, D: Dimension>(
+        &self,
+        batch: &Batch<I, D>,
+        output: ArrayViewMut<T, D::Larger>,
+        state: StateMut<T>,
+    ) -> Result<()> {
+        let (layout, schedule) = (batch.layout, batch.layout.schedule());
+        let indices = scalars("the input", batch.values.view().into_dyn(), layout)?;
         let (mut checked, vocabulary) = (Staged::new(layout, 1)?, self.folded[0].nrows());
         let mut packed = checked.placed_mut().0;
         for time in 0..schedule.steps() {
@@ -83,7 +108,6 @@ impl<T: Real + Element<Compute = T>> EmbeddedRnn<T> {
             }
         }
         let inputs = [0, self.folded.len() - 1].map(|side| Input::Folded(checked.placed(), self.folded[side].view()));
-        let state = state.checked(self.rnn.stack(), layout.batch(), self.rnn.is_batch_first())?;
-        self.rnn.pass(state).fill(layout, inputs, None, output)
+        self.rnn.pass(state).fill(layout, inputs, batch.resets()?, output)
     }
 }

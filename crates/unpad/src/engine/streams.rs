@@ -9,7 +9,7 @@ use unpad_model::layout::Placement;
 use super::state::StateMut;
 use crate::error::refuse;
 use crate::memory::filled;
-use crate::{Batch, Element, Layout, Real, Result, Rnn, State};
+use crate::{Batch, Element, EmbeddedRnn, Integer, Layout, Real, Result, Rnn, State};
 
 /// Names an open stream. A closed stream's id is refused, also once its place is in use again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -34,6 +34,8 @@ const GENERATION: u64 = 1 << 32;
 #[derive(Clone, Debug)]
 pub struct Streams<T: Real = f32> {
     rnn: Rnn<T>,
+    /// The same layers behind a table, if the streams take indices.
+    embedded: Option<EmbeddedRnn<T>>,
     slots: Vec<Slot>,
     /// The closed slots. It has room for all, so that closing cannot fail.
     free: Vec<usize>,
@@ -54,7 +56,7 @@ impl<T: Real> Streams<T> {
                  which has not arrived. Run whole sequences instead."
             );
         }
-        Ok(Self { rnn: rnn.clone(), slots: Vec::new(), free: Vec::new(), states: Vec::new(), calls: 0, layout: None })
+        Ok(Self { rnn: rnn.clone(), embedded: None, slots: Vec::new(), free: Vec::new(), states: Vec::new(), calls: 0, layout: None })
     }
 
     /// The layers that it runs.
@@ -203,13 +205,20 @@ impl<T: Real> Streams<T> {
         batch: Batch<E, D>,
         output: ArrayViewMut<E, D>,
     ) -> Result<()> {
-        if streams.len() != batch.layout.batch() {
-            refuse!(
-                Lengths,
-                "{} streams are named, but the input has {} sequences.",
-                streams.len(),
-                batch.layout.batch()
-            );
+        self.with_states(streams, batch.layout, |own, state| {
+            own.rnn.pass(state).batch(&batch, own.rnn.stack().input_size(), output)
+        })
+    }
+
+    /// Has `run` advance a copy of the states of `streams`, and keeps it if that succeeds.
+    fn with_states(
+        &mut self,
+        streams: &[StreamId],
+        layout: &Layout,
+        run: impl FnOnce(&Self, StateMut<T>) -> Result<()>,
+    ) -> Result<()> {
+        if streams.len() != layout.batch() {
+            refuse!(Lengths, "{} streams are named, but the input has {} sequences.", streams.len(), layout.batch());
         }
         let ((h_size, c_size), layers) = (self.sizes(), self.rnn.stack().layers());
         let mut work = Buffer::scratch(streams.len().saturating_mul(h_size + c_size))?;
@@ -230,7 +239,7 @@ impl<T: Real> Streams<T> {
             view.permuted_axes([1, 0, 2])
         };
         let state = StateMut { h: by_layer(&mut *h, h_size), c: (c_size > 0).then(|| by_layer(&mut *c, c_size)) };
-        self.rnn.pass(state).batch(&batch, self.rnn.stack().input_size(), output)?;
+        run(self, state)?;
 
         for (index, &stream) in streams.iter().enumerate() {
             let range = self.range(self.slot(stream)?);
@@ -239,5 +248,25 @@ impl<T: Real> Streams<T> {
             own_c.copy_from_slice(&c[index * c_size..][..c_size]);
         }
         Ok(())
+    }
+}
+
+impl<T: Real + Element<Compute = T>> Streams<T> {
+    /// As [`Streams::new`], for streams that [take indices](Streams::advance_indices), as a decoder of tokens does.
+    pub fn embedded(rnn: &EmbeddedRnn<T>) -> Result<Self> {
+        Ok(Self { embedded: Some(rnn.clone()), ..Self::new(rnn.rnn())? })
+    }
+
+    /// As [`Streams::advance_batch`], with an index into the table in place of each row.
+    pub fn advance_indices<I: Integer, D: Dimension>(
+        &mut self,
+        streams: &[StreamId],
+        indices: Batch<I, D>,
+        output: ArrayViewMut<T, D::Larger>,
+    ) -> Result<()> {
+        self.with_states(streams, indices.layout, |own, state| match &own.embedded {
+            Some(embedded) => embedded.advance(&indices, output, state),
+            None => refuse!(Argument, "the streams have no table to look indices up in. Make them from an EmbeddedRnn."),
+        })
     }
 }
