@@ -143,3 +143,29 @@ def test_the_rust_example_streams_through_a_file(tmp_path):
     answers = subprocess.check_output(command, input=lines, text=True, cwd=Path(__file__).parent).splitlines()
     expected = RNN(X)[0].reshape(12, 4)
     assert_array_equal(np.array([line.split()[1:] for line in answers], np.float32), [*expected, expected[0]])
+
+
+@pytest.mark.parametrize("form", ["padded", "list", "one"])
+def test_streams_of_a_folded_embedding_give_the_bits_of_a_lookup(form):
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((9, 3), np.float32)
+    embedded = RNN.with_embedding(table)
+    tokens, rows = unpad.Streams(embedded), unpad.Streams(RNN)
+    ids = [(tokens.open(), rows.open())[0] for _ in range(2)]
+    for _ in range(3):
+        indices, reset = rng.integers(9, size=(5, 2)), rng.random((5, 2)) < 0.3
+        if form == "padded":
+            named, x, looked_up = ids, indices, table[indices]
+        elif form == "list":
+            named, x, reset = ids, [indices[:, 0], indices[:2, 1]], [reset[:, 0], reset[:2, 1]]
+            looked_up = [table[sequence] for sequence in x]
+        else:
+            named, x, looked_up, reset = ids[1], indices[:, 0], table[indices[:, 0]], reset[:, 0]
+        pairs = [(tokens.advance(named, x, reset=reset), rows.advance(named, looked_up, reset=reset))]
+        pairs.append((embedded(x, reset=reset)[0], RNN(looked_up, reset=reset)[0]))
+        for actual, expected in pairs:
+            assert_array_equal(np.concatenate(actual), np.concatenate(expected), strict=True)
+    with pytest.raises(IndexError, match="index 9"):
+        tokens.advance(ids, np.array([[0, 9]]))
+    for stream in ids:
+        assert_same_state(tokens.state(stream), rows.state(stream))

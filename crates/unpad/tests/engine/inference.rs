@@ -4,7 +4,7 @@ use unpad::half::{bf16, f16};
 use unpad::ndarray::{Array1, ArrayD, Axis, ShapeBuilder};
 use unpad::{Batch, Element, Layout, Output, Precision, Rnn, Stack, State, with_num_threads};
 
-use crate::cases::{Case, Dice, Kind, LARGE, SMALL, assert_close, flat, narrowed};
+use crate::cases::{Case, Dice, Kind, LARGE, NARROW, SMALL, assert_close, flat, narrowed};
 
 /// With NaN in the input's padding and resets all over the mask's.
 fn run<E: Element>(
@@ -42,6 +42,11 @@ fn agrees_with_the_oracle(kind: Kind, seeds: std::ops::Range<u64>) {
 #[test]
 fn small_cases_agree_with_the_oracle() {
     agrees_with_the_oracle(SMALL, 0..400);
+}
+
+#[test]
+fn narrow_cases_agree_with_the_oracle() {
+    agrees_with_the_oracle(NARROW, 0..40);
 }
 
 #[test]
@@ -201,17 +206,25 @@ fn strided_arrays_give_the_same_bits() {
     }
 }
 
+/// A folded layer always takes the time loop, so this compares the narrow path's bits with that loop's too.
 #[test]
 fn a_folded_embedding_gives_the_bits_of_a_lookup() {
-    for seed in 0..30 {
+    for seed in 0..80 {
         let dice = &mut Dice::new(seed);
-        let mut case = Case { resets: None, ..Case::new(dice, if seed % 5 == 0 { LARGE } else { SMALL }) };
+        let mut case = Case::new(dice, if seed % 16 == 0 { LARGE } else { [NARROW, SMALL][seed as usize % 2] });
         let table = dice.array((11, case.stack.input_size()), 1.0);
         let indices = Array1::from_shape_simple_fn(case.ragged.tokens(), || dice.below(11));
         case.x = table.select(Axis(0), indices.as_slice().unwrap());
         let (rnn, layout, state) = (in_f32(&case), case.layout(dice), narrowed(&case.state));
         let embedded = rnn.with_embedding(&table.mapv(|v| v as f32)).unwrap();
-        let actual = embedded.run(case.arrange(&indices, &layout, 999).view(), &layout, Some(&state)).unwrap();
+        let indices = case.arrange(&indices, &layout, 999);
+        let mut actual = embedded.run(indices.view(), &layout, Some(&state)).unwrap();
+        if let Some(resets) = &case.resets {
+            let resets = case.arrange(resets, &layout, true);
+            actual.state = state.clone();
+            let batch = Batch::new(&indices, &layout).with_resets(&resets);
+            embedded.run_batch(batch, actual.values.view_mut(), &mut actual.state).unwrap();
+        }
         assert_eq!(actual, run::<f32>(&case, &rnn, &layout, &state), "seed {seed}");
     }
 }
