@@ -85,7 +85,7 @@ impl<'a, T: Real> Direction<'a, T> {
         };
         let _mode = FloatMode::flushing();
         // SAFETY: the stage `Once` reads vectors, whose sizes were checked above, and writes only the constants.
-        unsafe { map::run(Kernels::current(), &pass.once, 0..1, None, |_| true, locate) };
+        unsafe { map::run(Kernels::current(), &pass.once, 0..1, map::Extent::Whole, |_| true, locate) };
         Ok(Self { program, mode, reverse, rounds: false, matrices, constants })
     }
 
@@ -113,6 +113,11 @@ impl<'a, T: Real> Direction<'a, T> {
         constants.copy_from_slice(&self.constants);
         let Self { program, mode, reverse, .. } = self;
         Ok(Direction { program, mode, reverse, rounds: precision == Precision::FastBf16, matrices, constants })
+    }
+
+    /// Whether its weights and its products are all in the compute type.
+    pub(crate) fn is_exact(&self) -> bool {
+        !self.rounds && self.matrices.iter().all(Matrix::is_full)
     }
 
     /// The most terms in a sum of any of its products.

@@ -6,10 +6,10 @@ use std::ops::Range;
 use unpad_model::program::Op;
 
 use crate::map::{self, Operands};
-use crate::narrow::{self, Job};
 use crate::product::{self, Pack, Product};
 use crate::rows::{self, Rows};
 use crate::simd::{self, Vector};
+use crate::sweep::{self, LaneKernels, Walk};
 use crate::{Level, Real};
 
 type Add<T> = unsafe fn(Rows<T>, Rows<T>, Option<Rows<T>>, usize, Range<usize>);
@@ -18,29 +18,28 @@ type Add<T> = unsafe fn(Rows<T>, Rows<T>, Option<Rows<T>>, usize, Range<usize>);
 pub struct Kernels<T> {
     /// Multiply-adds per cycle, on a core with two FMA units.
     pub(crate) peak: usize,
-    /// The numbers in a vector.
-    pub(crate) lanes: usize,
     pub(crate) multiply: unsafe fn(&Product<T>),
     pub(crate) pack: Pack<T>,
     pub(crate) add: Add<T>,
     pub(crate) add_column_sums: unsafe fn(*mut T, Rows<T>, usize, Range<usize>),
     pub(crate) magnitude: unsafe fn(Rows<T>, usize, Range<usize>) -> T,
     pub(crate) execute: unsafe fn(&Op, &Operands<T>),
-    pub(crate) narrow: unsafe fn(&Job<T>, Range<usize>, Range<usize>),
+    pub(crate) walk: unsafe fn(&Walk<T>),
+    pub(crate) abreast: LaneKernels<T>,
 }
 
 impl<T: Real> Kernels<T> {
     pub(crate) const fn of<V: Vector<T = T>>() -> Self {
         Self {
             peak: if V::HOLDS_TILES { 2 * V::LANES } else { V::LANES },
-            lanes: V::LANES,
             multiply: product::multiply::<V>,
             pack: product::pack::<V, { product::TERMS }>,
             add: rows::add::<V>,
             add_column_sums: rows::add_column_sums::<V>,
             magnitude: rows::magnitude::<V>,
             execute: map::execute::<V>,
-            narrow: narrow::walk::<V>,
+            walk: sweep::walk::<V>,
+            abreast: LaneKernels::of::<V>(),
         }
     }
 

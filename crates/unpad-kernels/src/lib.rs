@@ -15,7 +15,6 @@ mod integer;
 mod kernels;
 mod map;
 mod matrix;
-mod narrow;
 mod placed;
 mod product;
 mod rows;

@@ -46,6 +46,39 @@ macro_rules! addressing {
                 debug_assert!(major < self.0.dim().0 && minor < self.0.dim().1, "outside the array");
                 self.0.as_ptr().cast_mut().wrapping_offset(major as isize * strides[0] + minor as isize * strides[1])
             }
+
+            /// Fills `rows` with the row that each sequence from rank `first` on has at this `step` of a direction.
+            #[inline]
+            pub(crate) fn rows_of(
+                &self,
+                schedule: &Schedule,
+                first: usize,
+                step: usize,
+                reverse: bool,
+                rows: &mut [*mut T],
+            ) {
+                let sequences = &schedule.order()[first..first + rows.len()];
+                if !reverse && self.1 == Place::Padded && !schedule.has_gaps() {
+                    debug_assert!(step < self.0.dim().0, "outside the array");
+                    let (strides, corner) = (self.0.strides(), self.0.as_ptr().cast_mut());
+                    let (now, stride) = (corner.wrapping_offset(step as isize * strides[0]), strides[1]);
+                    let each = rows.iter_mut().zip(sequences);
+                    return each.for_each(|(row, &sequence)| *row = now.wrapping_offset(sequence as isize * stride));
+                }
+                for (row, rank) in rows.iter_mut().zip(first..) {
+                    *row = self.row(schedule, rank, schedule.time(rank, step, reverse));
+                }
+            }
+
+            /// For each step of a direction, the row of the sequence at `rank`, which has a step.
+            #[inline]
+            pub(crate) fn track(&self, schedule: &Schedule, rank: usize, reverse: bool) -> impl Fn(usize) -> *mut T {
+                let row = move |step| self.row(schedule, rank, schedule.time(rank, step, reverse));
+                let is_even = self.1 == Place::Ragged || (self.1 == Place::Padded && !schedule.has_gaps());
+                let (first, stride) = (row(0), self.0.strides()[0] * if reverse { -1 } else { 1 });
+                #[inline(always)]
+                move |step| if is_even { first.wrapping_offset(step as isize * stride) } else { row(step) }
+            }
         }
     };
 }

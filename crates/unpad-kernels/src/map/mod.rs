@@ -70,30 +70,39 @@ pub(crate) fn temporaries(map: &Map) -> usize {
     block_rows(map) * map.temporaries
 }
 
-/// Runs the wanted instructions of `map` on `rows`, and on only these `units` of each if they are given.
+/// What a map computes of each row.
+pub(crate) enum Extent {
+    Whole,
+    /// Only these units, of a map that has them.
+    Units(Range<usize>),
+    /// Each column is so many numbers, of as many sequences. The instructions are all columnwise.
+    Abreast(usize),
+}
+
+/// Runs the wanted instructions of `map` on this `extent` of `rows`.
 /// `locate` finds some columns for a block of the rows.
 ///
 /// # Safety
-/// What `locate` gives is readable, and writable by this thread alone where an instruction writes it. `units` are
-/// only given for a map that has them.
+/// What `locate` gives is readable, and writable by this thread alone where an instruction writes it. The map
+/// allows the extent.
 #[inline]
 pub(crate) unsafe fn run<T: Copy>(
     kernels: &Kernels<T>,
     map: &Map,
     rows: Range<usize>,
-    units: Option<Range<usize>>,
+    extent: Extent,
     is_wanted: impl Fn(Serves) -> bool,
     locate: impl Fn(Columns, Range<usize>) -> Rows<T>,
 ) {
     let mut operands = Operands::none();
     // A value of one column that is spread over the units belongs to all of them.
-    let own = |columns: Columns| match &units {
-        Some(units) if Some(columns.width) == map.units => {
+    let own = |columns: Columns| match &extent {
+        Extent::Units(units) if Some(columns.width) == map.units => {
             Columns { start: columns.start + units.start, width: units.len(), ..columns }
         }
         _ => columns,
     };
-    let height = block_rows(map);
+    let (height, lanes) = if let Extent::Abreast(lanes) = extent { (rows.len(), lanes) } else { (block_rows(map), 1) };
     let mut first = rows.start;
     while first < rows.end {
         let block = first..rows.end.min(first + height);
@@ -110,7 +119,7 @@ pub(crate) unsafe fn run<T: Copy>(
                 *rows = locate(own(columns), block.clone());
             }
             operands.rows = block.len();
-            operands.width = own(writes[0]).width;
+            operands.width = own(writes[0]).width * lanes;
             operands.source_width = reads.first().map_or(0, |source| source.width);
             // SAFETY: the caller's promise, and lowering gave `op` operands of the number and widths that it takes.
             unsafe { (kernels.execute)(op, &operands) };

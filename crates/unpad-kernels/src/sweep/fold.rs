@@ -61,7 +61,7 @@ impl<T: Real> Direction<'_, T> {
                     let right = self.matrices[product.index].right();
                     (kernels.multiply)(&frame.product(product, right, Order::FirstLast, self.rounds));
                 }
-                map::run(kernels, &phase.map, 0..tokens, None, |_| true, locate);
+                map::run(kernels, &phase.map, 0..tokens, map::Extent::Whole, |_| true, locate);
             }
         }
         Ok(folded)

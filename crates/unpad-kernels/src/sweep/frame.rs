@@ -120,39 +120,45 @@ impl<T: Real> Sweep<'_, T> {
         let (schedule, pass) = (self.schedule, self.pass);
         assert!(chunk.tokens <= lists.capacity);
         let time = |rank, step| schedule.time(rank, step, self.direction.reverse);
-        macro_rules! fill {
-            ($list:expr, |$rank:pat_param, $step:pat_param| $address:expr) => {{
-                // SAFETY: the caller's promise.
-                let list =
-                    unsafe { std::slice::from_raw_parts_mut(lists.first.add($list * lists.capacity), chunk.tokens) };
-                chunk.fill(list, |$rank, $step| $address);
-            }};
+        // SAFETY: the caller's promise. Only one list is borrowed at a time.
+        let list = |index: usize| unsafe {
+            std::slice::from_raw_parts_mut(lists.first.add(index * lists.capacity), chunk.tokens)
+        };
+        macro_rules! fill_from {
+            ($list:expr, $rows:expr) => {
+                for Segment { step, ranks, offset } in chunk.segments() {
+                    let own = &mut list($list)[offset..offset + ranks.len()];
+                    $rows.rows_of(schedule, ranks.start, step, self.direction.reverse, own);
+                }
+            };
         }
 
         for (index, input) in self.inputs.iter().enumerate() {
             match input {
-                Input::Rows(rows) => fill!(index, |rank, step| rows.row(schedule, rank, time(rank, step))),
-                Input::Zeros => fill!(index, |_, _| self.zeros()),
+                Input::Rows(rows) => fill_from!(index, rows),
+                Input::Zeros => chunk.fill(list(index), |_, _| self.zeros()),
                 Input::Folded(indices, table) => {
                     let index_at = |rank, step| indices.number(schedule, rank, time(rank, step));
-                    fill!(index, |rank, step| table.row(index_at(rank, step)).as_ptr().cast_mut());
+                    chunk.fill(list(index), |rank, step| table.row(index_at(rank, step)).as_ptr().cast_mut());
                 }
             }
         }
         for (index, given) in self.given.iter().enumerate() {
-            fill!(list_of(pass, Array::Given(index)).0, |rank, _| row_of(given, schedule, rank));
+            chunk.fill(list(list_of(pass, Array::Given(index)).0), |rank, _| row_of(given, schedule, rank));
         }
         for (index, output) in self.outputs.iter().enumerate() {
             let Some(rows) = output else { continue };
-            fill!(list_of(pass, Array::Output(index)).0, |rank, step| rows.row(schedule, rank, time(rank, step)));
+            fill_from!(list_of(pass, Array::Output(index)).0, rows);
         }
         if pass.tape > 0 {
             let row = |rank, step| schedule.step_rows(step).start + rank;
-            fill!(list_of(pass, Array::Tape).0, |rank, step| self.tape.wrapping_add(row(rank, step) * pass.tape));
+            chunk.fill(list(list_of(pass, Array::Tape).0), |rank, step| {
+                self.tape.wrapping_add(row(rank, step) * pass.tape)
+            });
         }
         for (index, gradient) in self.gradients.iter().flat_map(|gradients| &gradients.given).enumerate() {
             let Some(gradient) = gradient else { continue };
-            fill!(gradient_list(pass, index), |rank, _| row_of(gradient, schedule, rank));
+            chunk.fill(list(gradient_list(pass, index)), |rank, _| row_of(gradient, schedule, rank));
         }
     }
 }

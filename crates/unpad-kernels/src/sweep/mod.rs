@@ -4,6 +4,8 @@
 //! columns. Tasks never meet. Slices meet wherever one needs another's results. A task takes its tokens in *chunks*:
 //! all that needs no state is done for a whole chunk before its steps, and all that no state needs after them.
 
+mod abreast;
+mod alone;
 mod chunks;
 mod fold;
 mod frame;
@@ -16,6 +18,8 @@ mod task;
 
 use ndarray::Ix2;
 
+pub(crate) use self::abreast::LaneKernels;
+pub(crate) use self::alone::{Walk, walk};
 pub use self::plan::Plan;
 use self::task::Sweep;
 use crate::placed::{View, ViewMut};
@@ -28,7 +32,7 @@ use crate::{Context, Direction, Placed, PlacedMut, Real, Schedule, Stop};
 pub enum Input<'a, T> {
     /// A row for each token.
     Rows(Placed<'a, T>),
-    /// Rows of zeros.
+    /// Rows of zeros, in a derivative.
     Zeros,
     /// For each token an index, in a row of width 1, into a table from [`Direction::fold`].
     Folded(Placed<'a, usize>, View<'a, T, Ix2>),

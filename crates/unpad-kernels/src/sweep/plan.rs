@@ -11,9 +11,10 @@ use unpad_model::Function;
 use unpad_model::lower::{Instruction, Product, Reduction, Stage};
 use unpad_model::program::{Body, Op};
 
+use super::abreast::Abreast;
+use super::alone::Alone;
 use super::chunks::MAX_CHUNK;
 use crate::kernels::Kernels;
-use crate::narrow::Shape;
 use crate::product::lanes;
 use crate::{Context, Direction, Real, Schedule};
 
@@ -47,6 +48,29 @@ fn cache_bytes() -> f64 {
         L2.store(kibibytes.max(256) << 10, Relaxed);
     }
     0.8 * L2.load(Relaxed) as f64
+}
+
+/// The two ways to run a narrow cell. Neither has slices, or takes a folded input.
+#[derive(Clone, Copy)]
+pub(super) enum Narrow {
+    Alone(Alone),
+    Abreast(Abreast),
+}
+
+impl Narrow {
+    #[inline]
+    pub fn of<T: Real>(direction: &Direction<T>, schedule: &Schedule) -> Option<Self> {
+        let abreast = Abreast::of(direction, schedule).map(Self::Abreast);
+        abreast.or_else(|| Alone::of(direction, schedule).map(Self::Alone))
+    }
+
+    /// The numbers of scratch that a task needs.
+    pub fn room(self) -> usize {
+        match self {
+            Self::Alone(alone) => alone.room(),
+            Self::Abreast(abreast) => abreast.room(),
+        }
+    }
 }
 
 /// How one layer is shared among threads.
@@ -165,8 +189,10 @@ impl Plan {
         directions: usize,
         is_folded: bool,
     ) -> Self {
-        let load = match Shape::of(direction, schedule).filter(|_| !is_folded) {
-            Some(shape) => Load { arithmetic: shape.token_cycles::<T>(schedule) as f64, lines: 1, ..Load::default() },
+        let narrow = |cycles: usize| Load { arithmetic: cycles as f64, lines: 1, ..Load::default() };
+        let load = match Narrow::of(direction, schedule).filter(|_| !is_folded) {
+            Some(Narrow::Alone(alone)) => narrow(alone.cycles::<T>()),
+            Some(Narrow::Abreast(abreast)) => Load { setup: STEP_CYCLES, ..narrow(abreast.cycles()) },
             None => Load::of(direction, is_folded),
         };
         Self::best(schedule, &load, directions, context.threads())

@@ -54,6 +54,11 @@ impl<T: Real> Sweep<'_, T> {
         self.sums.iter().any(Option::is_some)
     }
 
+    /// Where `group` sums the gradient of `parameter`, if that is wanted.
+    pub(super) fn sum_of(&self, parameter: usize, group: usize) -> Option<Area<T>> {
+        self.sums.get(parameter)?.as_ref().map(|sum| self.area_of(sum, group))
+    }
+
     fn area_of(&self, sum: &Sum<T>, group: usize) -> Area<T> {
         match group.checked_sub(1) {
             Some(spare) => self.scratch.area(sum.spare, spare),
@@ -127,7 +132,7 @@ impl<T: Real> Seat<'_, T> {
     /// `reduction` is wanted, what it reads has been computed, and no other thread writes this seat's part of its sum.
     unsafe fn reduce(self, reduction: &Reduction, frame: &Frame<T>, chunk: &Chunk, index: usize) {
         let (sweep, tokens) = (self.sweep, frame.tokens);
-        let sum_of = |parameter: usize| sweep.area_of(sweep.sums[parameter].as_ref().expect("wanted"), self.group);
+        let sum_of = |parameter: usize| sweep.sum_of(parameter, self.group).expect("wanted");
         match *reduction {
             Reduction::Total { of, parameter, column } => {
                 let to = sum_of(parameter).row(0, column..column + of.width);

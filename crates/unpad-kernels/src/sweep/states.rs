@@ -7,6 +7,7 @@ use unpad_model::lower::Pass;
 
 use super::chunks::Segment;
 use super::operand::Seat;
+use super::task::Sweep;
 use crate::placed::{ViewMut, check_rows, is_reset, row_of};
 use crate::{Real, Schedule};
 
@@ -30,6 +31,14 @@ pub(super) fn check<T>(arrays: &[ViewMut<T, Ix2>], pass: &Pass, schedule: &Sched
     arrays.iter().for_each(|array| check_rows(array, schedule, array.ncols()));
     assert!(locate(arrays, pass).all(|(columns, array, first)| first + columns.len() <= array.ncols()));
     assert_eq!(arrays.iter().map(|array| array.ncols()).sum::<usize>(), pass.states.iter().map(Range::len).sum());
+}
+
+impl<T: Real> Sweep<'_, T> {
+    /// For each state: its columns in the sweep's rows, and the caller's row of it for the sequence at `rank`.
+    pub(super) fn states_of(&self, rank: usize) -> impl Iterator<Item = (Range<usize>, *mut T)> {
+        let row = move |array: &ViewMut<T, Ix2>, first| row_of(array, self.schedule, rank).wrapping_add(first);
+        locate(self.caller_states, self.pass).map(move |(columns, array, first)| (columns.clone(), row(array, first)))
+    }
 }
 
 impl<T: Real> Seat<'_, T> {

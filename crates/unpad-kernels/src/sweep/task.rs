@@ -6,11 +6,12 @@ use unpad_model::lower::{Map, Pass, Phase, Serves, Stage};
 use super::chunks::Chunks;
 use super::frame::{Frame, Lists, list_count};
 use super::operand::{Copies, Seat};
+use super::plan::Narrow;
 use super::reduce::Sum;
 use super::scratch::{Carver, Region, Scratch};
 use super::{Gradients, Input, Part, Plan, Tape};
 use crate::kernels::Kernels;
-use crate::narrow::{Job, Shape};
+use crate::map::Extent;
 use crate::placed::{View, ViewMut, check_rows};
 use crate::product::{Order, share};
 use crate::rows::Area;
@@ -51,8 +52,8 @@ pub(super) struct Sweep<'a, T: 'static> {
     lists: Region,
     /// `[1, 1, the widest input]`, if an input is zeros.
     zeros: Region,
-    /// If it takes that path, with `[groups, 1, room]`.
-    narrow: Option<(Shape, Region)>,
+    /// If the cell is narrow: how it runs, and `[groups, 1, room]`.
+    narrow: Option<(Narrow, Region)>,
 }
 
 // SAFETY: it is only written through by `task` and `add_groups`, whose contracts give every element one writer.
@@ -90,7 +91,7 @@ fn check<T: Real>(part: &mut Part<T>, schedule: &Schedule) -> *mut T {
     for (input, &width) in part.inputs.iter().zip(&pass.inputs) {
         match input {
             Input::Rows(rows) => rows.check(schedule, width),
-            Input::Zeros => {}
+            Input::Zeros => assert_eq!(direction.mode, Mode::Derivative),
             Input::Folded(indices, table) => {
                 indices.check(schedule, 1);
                 assert!(table.ncols() == direction.folded_columns().end && table.is_standard_layout());
@@ -128,6 +129,7 @@ impl<'a, T: Real> Sweep<'a, T> {
         let (direction, pass) = (part.direction, part.direction.pass());
         let (groups, seats) = (plan.groups(), plan.groups() * plan.slices());
 
+        let is_folded = matches!(part.inputs, [Input::Folded(..)]);
         let folded_from = if let [Input::Folded(_, table)] = part.inputs { table.ncols() - pass.hoisted } else { 0 };
 
         let mut carver = Carver::default();
@@ -139,8 +141,8 @@ impl<'a, T: Real> Sweep<'a, T> {
         let most = pass.phases().map(|(_, phase)| map::temporaries(&phase.map)).max().unwrap_or(0);
         let temporaries = carver.region::<T>(seats, 1, most);
         let lists = carver.region::<T>(seats, 1, list_numbers::<T>(pass, plan));
-        let narrow = Shape::of(direction, schedule).filter(|_| plan.slices() == 1);
-        let narrow = narrow.map(|shape| (shape, carver.region::<T>(groups, 1, shape.room::<T>())));
+        let narrow = Narrow::of(direction, schedule).filter(|_| plan.slices() == 1 && !is_folded);
+        let narrow = narrow.map(|narrow| (narrow, carver.region::<T>(groups, 1, narrow.room())));
         let zero_inputs = part.inputs.iter().zip(&pass.inputs).filter(|(input, _)| matches!(input, Input::Zeros));
         let zero_width = zero_inputs.map(|(_, &width)| width).max().unwrap_or(0);
         let zeros_start = carver.len;
@@ -198,25 +200,22 @@ impl<'a, T: Real> Sweep<'a, T> {
         }
     }
 
-    fn narrow_job(&self, group: usize) -> Option<Job<'_, T>> {
-        let (Some((shape, region)), [Input::Rows(input)], [Some(output)]) = (self.narrow, self.inputs, self.outputs)
-        else {
-            return None;
-        };
-        let Self { schedule, direction, caller_states: states, resets, tape, .. } = *self;
-        let room = self.scratch.area(region, group).row(0, 0..shape.room::<T>());
-        Some(Job { shape, schedule, direction, input, output, states, resets, tape, room })
-    }
-
     /// Runs the sequences of `group`, together with the rest of `crew`.
     ///
     /// # Safety
     /// No other call has this `group` and this `own_slice`. The calls with this `group` form `crew`.
     pub unsafe fn task(&self, group: usize, own_slice: usize, crew: &mut Crew) -> Result<(), Stop> {
         let (pass, plan) = (self.pass, self.plan);
-        if let Some(job) = self.narrow_job(group) {
-            // SAFETY: a narrow job has one slice, so the group's sequences and its room are this thread's.
-            return unsafe { job.run(plan.group(group), crew) };
+        if let Some((narrow, region)) = self.narrow {
+            let room = self.scratch.area(region, group).row(0, 0..narrow.room());
+            // SAFETY: there is one slice, so the group and its room are this thread's. Scratch is always initialised.
+            return unsafe {
+                let room = std::slice::from_raw_parts_mut(room, narrow.room());
+                match narrow {
+                    Narrow::Alone(alone) => self.run_alone(alone, room, plan.group(group), crew),
+                    Narrow::Abreast(abreast) => self.run_abreast(abreast, room, group, crew),
+                }
+            };
         }
         let seat = |slice| Seat { sweep: self, group, slice };
         let lists =
@@ -311,9 +310,10 @@ impl<T: Real> Seat<'_, T> {
             return;
         }
         let rows = if units.is_some() { 0..frame.tokens } else { share(frame.tokens, slices, self.slice) };
+        let extent = units.map_or(Extent::Whole, Extent::Units);
         let own = sweep.scratch.area(sweep.temporaries, self.group * slices + self.slice);
         let locate = frame.with_temporaries(own, map);
         // SAFETY: the caller's promise. Other seats have other columns or other rows, and their own temporaries.
-        unsafe { map::run(sweep.kernels, map, rows, units, |serves| sweep.wants(serves, turn), locate) }
+        unsafe { map::run(sweep.kernels, map, rows, extent, |serves| sweep.wants(serves, turn), locate) }
     }
 }

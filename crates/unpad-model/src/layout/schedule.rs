@@ -120,6 +120,12 @@ impl Schedule {
         self.padded_steps
     }
 
+    /// Whether a mask leaves some sequence's tokens elsewhere than at the start of a padded array.
+    #[inline]
+    pub fn has_gaps(&self) -> bool {
+        !self.padded_times.is_empty()
+    }
+
     /// The sum of the lengths.
     #[inline]
     pub fn tokens(&self) -> usize {

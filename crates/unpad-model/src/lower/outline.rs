@@ -66,9 +66,9 @@ pub(super) fn of(pass: &Pass) -> Option<Outline> {
     let operands = operands.iter().enumerate().map(|(index, &columns)| (Term::Sum(index), columns));
     let results = main.writes.iter().rev().enumerate().map(|(after, &columns)| (Term::Result(after), columns));
     let homes = Vec::from_iter(states.chain(operands).chain(results.clone()));
-    let copied = copies.iter().map(|copy| {
-        homes.iter().find(|(_, home)| *home == copy.reads[0]).map(|&(term, _)| (term, copy.writes[0]))
-    });
+    let copied = copies
+        .iter()
+        .map(|copy| homes.iter().find(|(_, home)| *home == copy.reads[0]).map(|&(term, _)| (term, copy.writes[0])));
     let mut stores = copied.chain(results.map(Some)).collect::<Option<Vec<_>>>()?;
     let is_updated = |index| stores.contains(&(Term::Result(index), state(Array::Next, index)));
     (0..pass.states.len()).all(is_updated).then_some(())?;

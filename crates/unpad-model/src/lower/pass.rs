@@ -56,6 +56,7 @@ pub struct Columns {
 
 impl Columns {
     /// Their indices in the array's rows.
+    #[inline]
     pub fn range(self) -> Range<usize> {
         self.start..self.start + self.width
     }
@@ -134,6 +135,7 @@ pub struct Phase {
 
 impl Phase {
     /// Whether threads that share it need not meet within it.
+    #[inline]
     pub fn is_one_piece(&self) -> bool {
         self.is_joined || self.products.is_empty() || self.map.instructions.is_empty()
     }

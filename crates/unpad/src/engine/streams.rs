@@ -56,7 +56,15 @@ impl<T: Real> Streams<T> {
                  which has not arrived. Run whole sequences instead."
             );
         }
-        Ok(Self { rnn: rnn.clone(), embedded: None, slots: Vec::new(), free: Vec::new(), states: Vec::new(), calls: 0, layout: None })
+        Ok(Self {
+            rnn: rnn.clone(),
+            embedded: None,
+            slots: Vec::new(),
+            free: Vec::new(),
+            states: Vec::new(),
+            calls: 0,
+            layout: None,
+        })
     }
 
     /// The layers that it runs.
@@ -266,7 +274,9 @@ impl<T: Real + Element<Compute = T>> Streams<T> {
     ) -> Result<()> {
         self.with_states(streams, indices.layout, |own, state| match &own.embedded {
             Some(embedded) => embedded.advance(&indices, output, state),
-            None => refuse!(Argument, "the streams have no table to look indices up in. Make them from an EmbeddedRnn."),
+            None => {
+                refuse!(Argument, "the streams have no table to look indices up in. Make them from an EmbeddedRnn.")
+            }
         })
     }
 }

@@ -79,9 +79,11 @@ pub const SMALL: Kind = Kind {
     variants: true,
     forward_only: false,
 };
-/// Narrow and long enough for the path that keeps a step in registers, with sequences alone and abreast.
-pub const NARROW: Kind =
-    Kind { widths: &[1, 3, 4, 8, 13, 17, 24, 40], batches: &[1, 2, 7, 19, 37], longest: 40, variants: false, ..SMALL };
+/// A few sequences on a narrow cell, long enough to run alone.
+pub const ALONE: Kind =
+    Kind { widths: &[1, 3, 8, 13, 17, 24, 40], batches: &[1, 2, 5], longest: 110, variants: false, ..SMALL };
+/// Enough sequences on a narrow cell to run abreast, in one block or several.
+pub const ABREAST: Kind = Kind { widths: &[1, 2, 3, 4, 8, 11], batches: &[33, 48, 70, 101], longest: 12, ..SMALL };
 /// Large enough for several threads, groups, slices, chunks and blocks of a sum.
 pub const LARGE: Kind = Kind { widths: &[40, 64, 100, 130, 270], batches: &[1, 2, 9, 31, 70], longest: 24, ..SMALL };
 

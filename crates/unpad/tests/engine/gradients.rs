@@ -3,7 +3,7 @@
 use unpad::ndarray::{Array2, ArrayD, ArrayViewMutD, OwnedRepr};
 use unpad::{Batch, ErrorKind, Gradients, Layout, Real, Stack, State, TapeView, with_num_threads};
 
-use crate::cases::{Case, Dice, Kind, LARGE, SMALL, assert_close, flat, random_like};
+use crate::cases::{ABREAST, ALONE, Case, Dice, Kind, LARGE, SMALL, assert_close, flat, random_like};
 
 /// The loss is the sum of the output and the final state, weighted by these.
 struct Loss {
@@ -74,9 +74,10 @@ fn moved(case: &Case, place: usize, step: &ArrayD<f64>) -> Case {
 
 #[test]
 fn every_gradient_is_the_oracles_slope() {
-    for seed in 0..120 {
+    for seed in 0..140 {
         let dice = &mut Dice::new(seed);
-        let case = Case::new(dice, Kind { batches: &[1, 2, 5], longest: 5, ..SMALL });
+        let small = Kind { batches: &[1, 2, 5], longest: 5, ..SMALL };
+        let case = Case::new(dice, if seed < 120 { small } else { Kind { widths: &[1, 2, 5], ..ABREAST } });
         let loss = Loss::new(dice, &case);
         for (place, gradient) in loss.gradients::<f64>(&case, &case.layout(dice), |_| true).iter().flatten().enumerate()
         {
@@ -93,9 +94,9 @@ fn every_gradient_is_the_oracles_slope() {
 
 #[test]
 fn threads_and_skipped_gradients_change_nothing_but_rounding() {
-    for seed in 0..24 {
+    for seed in 0..48 {
         let dice = &mut Dice::new(seed);
-        let case = Case::new(dice, LARGE);
+        let case = Case::new(dice, if seed < 24 { LARGE } else { ABREAST });
         let loss = Loss::new(dice, &case);
         let expected = with_num_threads(1, || Ok(loss.gradients::<f64>(&case, &case.ragged, |_| true))).unwrap();
         let (layout, threads) = (case.layout(dice), dice.pick(&[2, 3, 8, 64]));
@@ -113,9 +114,9 @@ fn threads_and_skipped_gradients_change_nothing_but_rounding() {
 
 #[test]
 fn f32_gradients_are_close_to_f64s() {
-    for seed in 0..60 {
+    for seed in 0..90 {
         let dice = &mut Dice::new(seed);
-        let case = Case::new(dice, SMALL);
+        let case = Case::new(dice, if seed < 60 { SMALL } else { [ALONE, ABREAST][seed as usize % 2] });
         let (loss, layout) = (Loss::new(dice, &case), case.layout(dice));
         let (narrow, wide) =
             (loss.gradients::<f32>(&case, &layout, |_| true), loss.gradients::<f64>(&case, &layout, |_| true));

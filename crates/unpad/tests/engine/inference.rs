@@ -4,7 +4,7 @@ use unpad::half::{bf16, f16};
 use unpad::ndarray::{Array1, ArrayD, Axis, ShapeBuilder};
 use unpad::{Batch, Element, Layout, Output, Precision, Rnn, Stack, State, with_num_threads};
 
-use crate::cases::{Case, Dice, Kind, LARGE, NARROW, SMALL, assert_close, flat, narrowed};
+use crate::cases::{ABREAST, ALONE, Case, Dice, Kind, LARGE, SMALL, assert_close, flat, narrowed};
 
 /// With NaN in the input's padding and resets all over the mask's.
 fn run<E: Element>(
@@ -46,7 +46,8 @@ fn small_cases_agree_with_the_oracle() {
 
 #[test]
 fn narrow_cases_agree_with_the_oracle() {
-    agrees_with_the_oracle(NARROW, 0..40);
+    agrees_with_the_oracle(ALONE, 0..30);
+    agrees_with_the_oracle(ABREAST, 0..40);
 }
 
 #[test]
@@ -206,12 +207,12 @@ fn strided_arrays_give_the_same_bits() {
     }
 }
 
-/// A folded layer always takes the time loop, so this compares the narrow path's bits with that loop's too.
+/// A folded layer always takes the plain loop, so this compares the narrow paths' bits with that loop's too.
 #[test]
 fn a_folded_embedding_gives_the_bits_of_a_lookup() {
     for seed in 0..80 {
         let dice = &mut Dice::new(seed);
-        let mut case = Case::new(dice, if seed % 16 == 0 { LARGE } else { [NARROW, SMALL][seed as usize % 2] });
+        let mut case = Case::new(dice, if seed % 16 == 0 { LARGE } else { [ALONE, ABREAST, SMALL][seed as usize % 3] });
         let table = dice.array((11, case.stack.input_size()), 1.0);
         let indices = Array1::from_shape_simple_fn(case.ragged.tokens(), || dice.below(11));
         case.x = table.select(Axis(0), indices.as_slice().unwrap());

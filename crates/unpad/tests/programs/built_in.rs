@@ -14,10 +14,10 @@ fn bodies(program: &unpad::Program) -> usize {
 #[test]
 fn a_fast_path_gives_its_programs_bits_and_gradients() {
     let cells = [(Cell::lstm(), None), (Cell::lstm(), Some(7)), (Cell::gru(), None)];
-    // The first are too short for the narrow path, and the others go alone and abreast.
+    // The first are too short for the narrow paths, and the others go alone and abreast.
     let batches = [vec![1, 2, 0], vec![70, 0, 33], (0..37).map(|sequence| sequence * 7 % 23).collect()];
     for (seed, (cell, projection)) in (0..36).zip(cells.into_iter().cycle()) {
-        let (dice, hidden) = (&mut dice(seed), [1, 16, 19, 40][seed as usize / 3 % 4]);
+        let (dice, hidden) = (&mut dice(seed), [1, 8, 19, 40][seed as usize / 3 % 4]);
         let lengths = &batches[seed as usize / 12];
         let signature = Signature { projection, biases: [seed % 2 == 0; 2], ..Signature::new(cell, 5, hidden) };
         let fast = Trial::new(&signature.program().unwrap(), lengths, dice);

@@ -4,7 +4,9 @@ use proptest::prelude::RngExt;
 use proptest::test_runner::TestRng;
 use unpad::Function::{self, *};
 use unpad::Program;
-use unpad_model::program::{Block, Description, Node, Op, Parameter, Port, Value, arity, from_description};
+use unpad_model::program::{
+    Block, Description, Node, Op, Parameter, Port, Value, arity, description, from_description,
+};
 
 use crate::trial::{Trial, dice};
 
@@ -214,5 +216,19 @@ fn bits_depend_neither_on_the_batch_nor_on_the_threads() {
             trial.arguments[3].iter_mut().for_each(|state| state.fill(0.0));
         }
         trial.assert_independent(&[2, 5], dice);
+    }
+}
+
+#[test]
+fn many_sequences_on_a_narrow_cell_keep_their_bits() {
+    for seed in 0..400 {
+        let dice = &mut dice(seed);
+        let program = program(dice, [1, 2, 3][seed as usize % 3]);
+        if description(&program).given.is_empty() {
+            let lengths = Vec::from_iter((0..55).map(|_| dice.random_range(0..7)));
+            let trial = Trial::new(&program, &lengths, dice);
+            trial.assert_independent(&[2], dice);
+            trial.assert_right(dice);
+        }
     }
 }

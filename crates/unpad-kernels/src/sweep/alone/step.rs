@@ -1,19 +1,24 @@
-//! One step of a narrow layer, in registers.
+//! The steps of one sequence, in registers.
 
 #![allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops")]
 
+use std::ops::Range;
+
 use unpad_model::Function;
-use unpad_model::lower::{Outline, Term};
+use unpad_model::lower::{Array, Columns, Outline, Term};
 use unpad_model::program::{Body, Op};
 
-use super::Shape;
+use super::Alone;
 use crate::activation::tanh;
 use crate::map::bodies::{cell, expose, reset, update};
+use crate::placed::is_reset;
 use crate::simd::Vector;
+use crate::{Placed, PlacedMut, Schedule};
 
+const MOST_STATES: usize = 2;
 const MOST_SUMS: usize = 4;
 const MOST_RESULTS: usize = 6;
-/// A *sheet* holds the values of one step: `[SHEET_ROWS, vectors]`.
+/// A *sheet* holds the values of one step: `[SHEET_ROWS, units]`.
 pub(super) const SHEET_ROWS: usize = MOST_RESULTS + MOST_SUMS;
 
 /// The row of a sheet that has `term`. A state is in the sheet of the step before.
@@ -58,79 +63,123 @@ impl Kind {
         let factors = outline.sums.iter().map(|sum| [sum.of_input.is_some(), sum.of_state.is_some()]);
         factors.eq(kind.factors().iter().copied()).then_some(kind)
     }
-
-    /// The kernel, which asks what [`step`] does.
-    pub fn kernel<V: Vector, const ABREAST: bool>(self) -> unsafe fn(&Step<V::T>) {
-        match self {
-            Self::Lstm => step::<V, ABREAST, { Self::Lstm as usize }, 2>,
-            Self::Gru => step::<V, ABREAST, { Self::Gru as usize }, 2>,
-            Self::Tanh => step::<V, ABREAST, { Self::Tanh as usize }, 4>,
-            Self::Relu => step::<V, ABREAST, { Self::Relu as usize }, 4>,
-        }
-    }
 }
 
 /// A const parameter cannot be an enum.
 const KINDS: [Kind; 4] = [Kind::Lstm, Kind::Gru, Kind::Tanh, Kind::Relu];
 
-/// What a step works on.
-pub(super) struct Step<T> {
-    pub shape: Shape,
-    /// As [`Shape::weights`] says.
-    pub weights: *const T,
-    /// A number for each input, or abreast a vector.
-    pub input: *const T,
-    /// The vectors that hold the units.
-    pub count: usize,
-    /// The numbers from one row of a sheet to the next.
-    pub stride: usize,
-    /// The sheet of the step before.
-    pub previous: *mut T,
-    pub sheet: *mut T,
-    /// The sheet gets every value, and not only the states.
-    pub keeps_all: bool,
+/// Some steps of one sequence.
+pub(crate) struct Walk<'a, T> {
+    pub(super) alone: Alone,
+    /// As [`Alone::weights`] says.
+    pub(super) weights: *const T,
+    /// Two sheets. Step `s` finds its states in sheet `s % 2`, and fills the other.
+    pub(super) sheets: *mut T,
+    pub(super) stores: &'a [(Term, Columns)],
+    pub(super) schedule: &'a Schedule,
+    pub(super) rank: usize,
+    pub(super) steps: Range<usize>,
+    pub(super) reverse: bool,
+    pub(super) input: &'a Placed<'a, T>,
+    pub(super) output: &'a PlacedMut<'a, T>,
+    pub(super) resets: Option<Placed<'a, bool>>,
+    /// Its first row, and the numbers in a row: none, unless the pass records.
+    pub(super) tape: (*mut T, usize),
 }
 
-/// Fills the sheet, `WIDTH` vectors at a time: enough sums to hide the latency of a multiply-add.
+/// What one step works on.
+struct Step<T> {
+    alone: Alone,
+    weights: *const T,
+    input: *const T,
+    previous: *mut T,
+    sheet: *mut T,
+    /// The sheet gets every value, and not only the states.
+    keeps_all: bool,
+}
+
+/// Takes the steps of `walk`.
 ///
 /// # Safety
-/// `step` has the weights of this kind, and rows of `count` vectors in two sheets that are this thread's.
-unsafe fn step<V: Vector, const ABREAST: bool, const KIND: usize, const WIDTH: usize>(step: &Step<V::T>) {
+/// The sequence has those steps, and the arrays have its rows, in the widths of the pass that `stores` are from.
+/// Its rows of the output and the tape are this thread's, and so are the sheets.
+pub(crate) unsafe fn walk<V: Vector>(walk: &Walk<V::T>) {
+    // SAFETY: each callee asks what this function does, for its own kind.
+    unsafe {
+        match walk.alone.kind {
+            Kind::Lstm => steps::<V, { Kind::Lstm as usize }, 2>(walk),
+            Kind::Gru => steps::<V, { Kind::Gru as usize }, 2>(walk),
+            Kind::Tanh => steps::<V, { Kind::Tanh as usize }, 4>(walk),
+            Kind::Relu => steps::<V, { Kind::Relu as usize }, 4>(walk),
+        }
+    }
+}
+
+/// `WIDTH` vectors of units at a time have enough sums to hide the latency of a multiply-add.
+///
+/// # Safety
+/// That of [`walk`], for this kind.
+unsafe fn steps<V: Vector, const KIND: usize, const WIDTH: usize>(walk: &Walk<V::T>) {
+    let Walk { alone, weights, sheets, stores, schedule, rank, reverse, tape: (tape, tape_stride), .. } = *walk;
+    let (count, stride) = (alone.units.div_ceil(V::LANES), alone.stride());
+    let (inputs, outputs) = (walk.input.track(schedule, rank, reverse), walk.output.track(schedule, rank, reverse));
+    let [previous, sheet] =
+        [0, 1].map(|later| sheets.wrapping_add((walk.steps.start + later) % 2 * SHEET_ROWS * stride));
     V::enabled(
         #[inline(always)]
-        // SAFETY: the caller's promise, and no call passes `count`.
-        || unsafe {
-            let mut first = 0;
-            while first + WIDTH <= step.count {
-                vectors::<V, ABREAST, KIND, WIDTH>(step, first);
-                first += WIDTH;
-            }
-            while first < step.count {
-                vectors::<V, ABREAST, KIND, 1>(step, first);
-                first += 1;
+        // SAFETY: the caller's promise. A sheet's rows are whole vectors, and a store to the caller's ends with the units.
+        move || unsafe {
+            let mut step = Step { alone, weights, input: weights, previous, sheet, keeps_all: tape_stride > 0 };
+            for index in walk.steps.clone() {
+                if walk.resets.as_ref().is_some_and(|marks| is_reset(marks, schedule, reverse, rank, index)) {
+                    step.previous.write_bytes(0, MOST_STATES * stride);
+                }
+                step.input = inputs(index);
+                if count == 1 {
+                    vectors::<V, KIND, 1>(&step, 0);
+                } else {
+                    let whole = count / WIDTH * WIDTH;
+                    for turn in 0..count / WIDTH {
+                        vectors::<V, KIND, WIDTH>(&step, turn * WIDTH);
+                    }
+                    for first in whole..count {
+                        vectors::<V, KIND, 1>(&step, first);
+                    }
+                }
+
+                for &(term, to) in stores {
+                    let sheet = if matches!(term, Term::State(_)) { step.previous } else { step.sheet };
+                    let from = sheet.add(row_of(term) * stride);
+                    let row = match to.array {
+                        Array::Tape => tape.add((schedule.step_rows(index).start + rank) * tape_stride),
+                        _ => outputs(index),
+                    };
+                    for vector in 0..count {
+                        let at = vector * V::LANES;
+                        V::load(from.add(at)).store_within(row.add(to.start), at, alone.units);
+                    }
+                }
+                std::mem::swap(&mut step.previous, &mut step.sheet);
             }
         },
     );
 }
 
+/// Fills `WIDTH` vectors of the sheet, from `first` on.
+///
 /// # Safety
-/// That of [`step`], whose rows have `WIDTH` vectors from `first` on.
+/// That of [`walk`], and the units reach into those vectors.
 #[inline(always)]
-unsafe fn vectors<V: Vector, const ABREAST: bool, const KIND: usize, const WIDTH: usize>(
-    step: &Step<V::T>,
-    first: usize,
-) {
+unsafe fn vectors<V: Vector, const KIND: usize, const WIDTH: usize>(step: &Step<V::T>, first: usize) {
     let factors = const { KINDS[KIND].factors() };
-    let (Shape { inputs, units, .. }, pitch) = (step.shape, step.shape.pitch());
-    let spacing = if ABREAST { 1 } else { V::LANES };
+    let (Alone { inputs, units, .. }, pitch) = (step.alone, step.alone.pitch());
     // SAFETY: the caller's promise. The weights' room has a vector to spare, and lanes past the units are never used.
     unsafe {
-        let mut weights = step.weights.add(first * spacing);
+        let mut weights = step.weights.add(first * V::LANES);
         macro_rules! weight {
-            ($vector:expr, $sum:expr) => {{
-                let at = weights.add($sum * pitch + $vector * spacing);
-                if ABREAST { V::splat(*at) } else { V::load(at) }
-            }};
+            ($vector:expr, $sum:expr) => {
+                V::load(weights.add($sum * pitch + $vector * V::LANES))
+            };
         }
         let mut sums = [[V::zero(); MOST_SUMS]; WIDTH];
         for vector in 0..WIDTH {
@@ -143,7 +192,7 @@ unsafe fn vectors<V: Vector, const ABREAST: bool, const KIND: usize, const WIDTH
                 let mut products = [[V::zero(); MOST_SUMS]; WIDTH];
                 for term in 0..$depth {
                     weights = weights.add(factors.len() * pitch);
-                    let left = if ABREAST { V::load($left.add(term * V::LANES)) } else { V::splat(*$left.add(term)) };
+                    let left = V::splat(*$left.add(term));
                     for vector in 0..WIDTH {
                         for sum in 0..factors.len() {
                             if factors[sum][$side] {
@@ -178,10 +227,10 @@ unsafe fn vectors<V: Vector, const ABREAST: bool, const KIND: usize, const WIDTH
 /// Computes the instruction for one `vector` of the units, and stores its values.
 ///
 /// # Safety
-/// That of [`step`], whose rows have this vector.
+/// That of [`walk`], and the units reach into this vector.
 #[inline(always)]
 unsafe fn finish<V: Vector, const KIND: usize>(step: &Step<V::T>, vector: usize, sums: [V; MOST_SUMS]) {
-    let at = |term| row_of(term) * step.stride + vector * V::LANES;
+    let at = |term| row_of(term) * step.alone.stride() + vector * V::LANES;
     // SAFETY: the caller's promise, and a sheet has a row for every term.
     unsafe {
         macro_rules! store {
