@@ -48,6 +48,13 @@ impl<T: Real> Kernels<T> {
         Self::at(crate::level().unwrap_or(Level::Portable))
     }
 
+    /// Those that are quickest for a chain of dependent work on rows of `width`. Their bits are the current ones'.
+    pub(crate) fn for_latency(width: usize) -> &'static Self {
+        // Half a register has the shorter latencies.
+        let has_spare_half = width * size_of::<T>() <= 32 && matches!(crate::level(), Ok(Level::Avx512 | Level::Amx));
+        if has_spare_half { Self::at(Level::Avx2) } else { Self::current() }
+    }
+
     /// Those of `level`, or the portable ones if this CPU lacks it.
     pub(crate) fn at(level: Level) -> &'static Self {
         let kernels: &dyn Any = if size_of::<T>() == 4 { simd::kernels_f32(level) } else { simd::kernels_f64(level) };

@@ -29,7 +29,7 @@ pub use direction::{Direction, Mode};
 pub use gather::gather_rows;
 pub use integer::{Grid, MAX_INTEGER_DEPTH};
 pub use placed::{Placed, PlacedMut, View, ViewMut, as_type, zip_rows};
-pub use simd::{Level, bf16_level, level, prefetch_row};
+pub use simd::{Level, bf16_level, level, prefetch_row, vectorised};
 pub use sweep::{Gradients, Input, Part, Plan, Tape, sweep};
 use unpad_model::layout::{Place, Schedule};
 use unpad_model::{Error, ErrorKind, Precision, Real};

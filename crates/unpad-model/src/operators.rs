@@ -81,8 +81,21 @@ impl Lookup {
     /// Each row that is looked up, once, in increasing order.
     pub fn distinct(&self) -> Result<Vec<usize>> {
         let mut rows = collect(self.indices.iter().copied())?;
-        rows.sort_unstable();
-        rows.dedup();
+        let words = rows.iter().max().map_or(0, |largest| largest / 64 + 1);
+        if words > rows.len() {
+            rows.sort_unstable();
+            rows.dedup();
+            return Ok(rows);
+        }
+        // A bit for each row is quicker than sorting, where it takes no more memory than the indices.
+        let mut marks = collect(std::iter::repeat_n(0u64, words))?;
+        rows.drain(..).for_each(|row| marks[row / 64] |= 1 << (row % 64));
+        for (word, mut bits) in marks.into_iter().enumerate() {
+            while bits != 0 {
+                rows.push(64 * word + bits.trailing_zeros() as usize);
+                bits &= bits - 1;
+            }
+        }
         Ok(rows)
     }
 }

@@ -144,7 +144,7 @@ fn functions<T: Real>() {
                     Sigmoid => (8.0, 1.0),
                     // The product may be rounded before the sum, and so overflow where the sum would not.
                     MulAdd if !T::from_f64(operands[0] * operands[1]).is_finite() => continue,
-                    MulAdd => (1.0, operands[2].abs()),
+                    MulAdd => (1.0, (operands[0] * operands[1]).abs()),
                     _ => (1.0, 0.0),
                 };
                 let is_right = is_close::<T>(actual, expected, ulps, scale);

@@ -265,6 +265,16 @@ pub(crate) trait Vector:
     }
 }
 
+/// Runs `work`, which must be inlined, where the compiler may use wider vectors than every CPU has. It changes no result.
+#[inline]
+pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if matches!(level(), Ok(Level::Avx2 | Level::Avx512 | Level::Amx)) {
+        return avx2::F32::enabled(work);
+    }
+    work()
+}
+
 /// The same pointer, of which the compiler then knows nothing. It steps through many rows with one register, where
 /// the compiler would keep an address for each on the stack.
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! Looks rows up in a table, after rescaling those whose norm is too large.
 
-use ndarray::{Array, ArrayView, ArrayView2, ArrayViewMut, ArrayViewMut2, Axis, Dimension};
-use unpad_kernels::{prefetch_row, team};
+use ndarray::{Array, ArrayView, ArrayView2, ArrayViewMut, ArrayViewMut1, ArrayViewMut2, Axis, Dimension};
+use unpad_kernels::{prefetch_row, team, vectorised};
 use unpad_model::operators::Lookup;
 
 use super::norm::norm;
@@ -89,14 +89,25 @@ fn rescale<T: Element>(table: ArrayViewMut2<T>, rows: &[usize], limit: f64, p: f
             if let Some(next) = rows.get(index + 1) {
                 prefetch_row(band.row(next - start).to_slice().unwrap_or_default());
             }
-            let mut row = band.row_mut(row - start);
-            let norm = norm(row.view(), p);
-            if norm > limit {
-                let scale = limit / (norm + EPSILON);
-                row.mapv_inplace(|value| T::narrow(Real::from_f64(value.widen().into_f64() * scale)));
-            }
+            vectorised(
+                #[inline(always)]
+                || rescale_row(band.row_mut(row - start), limit, p),
+            );
         }
     });
+}
+
+#[inline(always)]
+fn rescale_row<T: Element>(mut row: ArrayViewMut1<T>, limit: f64, p: f64) {
+    let norm = norm(row.view(), p);
+    if norm > limit {
+        let scale = limit / (norm + EPSILON);
+        let scaled = |value: T| T::narrow(Real::from_f64(value.widen().into_f64() * scale));
+        match row.as_slice_mut() {
+            Some(values) => values.iter_mut().for_each(|value| *value = scaled(*value)),
+            None => row.mapv_inplace(scaled),
+        }
+    }
 }
 
 /// The rows of `table`, `[rows, width]`, at the indices `input`, of any shape: `[..input's shape, width]`.

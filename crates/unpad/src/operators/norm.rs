@@ -8,6 +8,7 @@ use crate::{Element, Real};
 const LANES: usize = 8;
 
 /// The sum of `term(|x|)` over a row.
+#[inline(always)]
 fn sum<T: Element>(row: ArrayView1<T>, term: impl Fn(f64) -> f64) -> f64 {
     let mut lanes = [0.0; LANES];
     let add = |lane: &mut f64, value: &T| *lane += term(value.widen().into_f64().abs());
@@ -25,6 +26,7 @@ fn sum<T: Element>(row: ArrayView1<T>, term: impl Fn(f64) -> f64) -> f64 {
 
 /// `(Σ |x|^p)^(1/p)` of a non-empty row, as `torch.linalg.vector_norm` defines it: the count of non-zeros for 0, and
 /// the largest or smallest magnitude for ±∞. No power overflows on the way.
+#[inline(always)]
 pub(super) fn norm<T: Element>(row: ArrayView1<T>, p: f64) -> f64 {
     if p == 0.0 {
         return sum(row, |x| f64::from(x != 0.0));

@@ -16,6 +16,7 @@ pub(crate) use self::lanes::LaneKernels;
 use self::sheet::Sheet;
 use super::Input;
 use super::task::{Sweep, Turn};
+use crate::kernels::Kernels;
 use crate::map::{self, Extent};
 use crate::placed::is_reset;
 use crate::product::DEPTH;
@@ -27,13 +28,15 @@ use crate::{Direction, Real, Schedule, Stop};
 const BLOCK: usize = 3 * MAX_LANES;
 /// Wider states fill a line well enough.
 const MOST_UNITS: usize = 12;
+/// With idle lanes, a token may cost as much as so many units.
+const MOST_COST: usize = 14;
 /// What keeps a block's sheet, and the sums of the weights' gradients, near the size of L1.
 const MOST_COLUMNS: usize = 1024;
 const MOST_WEIGHTS: usize = 2048;
 /// Fewer rows in a step leave too many lanes idle, and fewer steps do not repay the setting up.
 const FEWEST_ROWS: usize = 8;
 const FEWEST_STEPS: usize = 4;
-const FEWEST_TOKENS: usize = 128;
+const FEWEST_TOKENS: usize = 192;
 
 /// The sizes of a direction that suits this loop.
 #[derive(Clone, Copy)]
@@ -76,7 +79,12 @@ impl Abreast {
     pub fn of<T: Real>(direction: &Direction<T>, schedule: &Schedule) -> Option<Self> {
         let (pass, steps) = (direction.pass(), schedule.steps());
         let has_many_rows = steps >= FEWEST_STEPS && schedule.tokens() >= FEWEST_TOKENS.max(FEWEST_ROWS * steps);
-        let is_narrow = || pass.states.iter().all(|state| state.len() <= MOST_UNITS) && direction.depth() <= DEPTH;
+        let is_narrow = || {
+            let rows = schedule.tokens() / steps;
+            let paid_rows = rows.next_multiple_of(Kernels::<T>::current().abreast.lanes);
+            let units = pass.states.iter().map(Range::len).max().unwrap_or(0);
+            units <= MOST_UNITS && units * paid_rows <= MOST_COST * rows && direction.depth() <= DEPTH
+        };
         if !(has_many_rows && is_narrow() && can_be_turned(pass) && direction.is_exact()) {
             return None;
         }

@@ -14,6 +14,7 @@ use self::step::{Kind, SHEET_ROWS, row_of};
 pub(crate) use self::step::{Walk, walk};
 use super::Input;
 use super::task::Sweep;
+use crate::kernels::Kernels;
 use crate::product::{DEPTH, lanes};
 use crate::simd::MAX_LANES;
 use crate::team::Crew;
@@ -22,7 +23,7 @@ use crate::{Direction, Real, Schedule, Stop};
 /// Weights are read again for every token, so they must about fit L1.
 const MOST_WEIGHT_BYTES: usize = 36 << 10;
 /// With more rows than this in a step the tiles are as quick: for a line of units, and for more.
-const MOST_ROWS: [usize; 2] = [7, 3];
+const MOST_ROWS: [usize; 2] = [8, 2];
 /// The weights that can be laid out in the time that a step saves.
 const WEIGHTS_FOR_A_STEP: usize = 128;
 /// The steps between two looks at the interrupt.
@@ -148,7 +149,7 @@ impl<T: Real> Sweep<'_, T> {
                     tape,
                 };
                 // SAFETY: the sweep has checked its arrays, and the room has the weights and the state at `first`.
-                unsafe { (self.kernels.walk)(&walk) };
+                unsafe { (Kernels::for_latency(alone.units).walk)(&walk) };
                 crew.go_on()?;
             }
             for (index, (_, theirs)) in self.states_of(rank).enumerate() {
