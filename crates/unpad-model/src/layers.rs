@@ -143,6 +143,7 @@ impl<'a, T: Plain> Layers<'a, T> {
     }
 
     /// The row-major arrays of this direction's program, in its order and with its names.
+    #[allow(clippy::map_identity, reason = "it shortens the lifetime of the names")]
     pub fn parameters(&self, index: usize) -> impl Iterator<Item = (&str, ArrayViewD<'_, T>)> {
         let own = self.own.iter().flat_map(|(program, arrays)| description(program).parameters.iter().zip(arrays));
         let built_in = self.weights.get(index).into_iter().flat_map(weights::arrays);

@@ -51,7 +51,10 @@ pub(super) unsafe fn each_vector<V: Vector, const READS: usize, const WRITES: us
                 for index in 0..WRITES {
                     to[index] = writes[index].at(row);
                 }
-                let echo = if let Some(echo) = echo { Some(echo.at(row)) } else { None };
+                let echo = echo.map(
+                    #[inline(always)]
+                    |echo| echo.at(row),
+                );
                 let mut at = 0;
                 while at < whole {
                     for index in 0..READS {

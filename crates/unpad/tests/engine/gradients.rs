@@ -1,7 +1,7 @@
 //! The backward pass against differences of the oracle, and against itself.
 
 use unpad::ndarray::{Array2, ArrayD, ArrayViewMutD, OwnedRepr};
-use unpad::{Batch, ErrorKind, Gradients, Layout, Real, Stack, State, TapeView, with_num_threads};
+use unpad::{Batch, Cell, ErrorKind, Gradients, Layout, Real, Stack, State, TapeView, with_num_threads};
 
 use crate::cases::{ABREAST, ALONE, Case, Dice, Kind, LARGE, SMALL, assert_close, flat, random_like};
 
@@ -77,7 +77,11 @@ fn every_gradient_is_the_oracles_slope() {
     for seed in 0..140 {
         let dice = &mut Dice::new(seed);
         let small = Kind { batches: &[1, 2, 5], longest: 5, ..SMALL };
-        let case = Case::new(dice, if seed < 120 { small } else { Kind { widths: &[1, 2, 5], ..ABREAST } });
+        let mut case = Case::new(dice, if seed < 120 { small } else { Kind { widths: &[1, 2, 5], ..ABREAST } });
+        // A zero cell state can sit on the corner of a variant's activation, where there is no slope.
+        if matches!(case.stack.weights()[0].cell, cell @ Cell::Lstm(_) if cell != Cell::lstm()) {
+            case.state = random_like(dice, &case.state);
+        }
         let loss = Loss::new(dice, &case);
         for (place, gradient) in loss.gradients::<f64>(&case, &case.layout(dice), |_| true).iter().flatten().enumerate()
         {

@@ -123,7 +123,10 @@ unsafe fn multiply<V: Vector>(
         move || unsafe {
             for bundle in 0..bundles {
                 let (terms, results) = (left.bundles.at(bundle), out.bundles.at(bundle));
-                let start = if let Some(start) = start { Some(start.bundles.at(bundle)) } else { None };
+                let start = start.map(
+                    #[inline(always)]
+                    |start| start.bundles.at(bundle),
+                );
                 let mut first = 0;
                 macro_rules! columns {
                     ($count:expr) => {{
