@@ -218,7 +218,9 @@ SMOOTH = {
     "views": written_through_views,
     "filled": filled,
     "accumulated": accumulated,
-    "constants": lambda a, b, w: a * torch.ones_like(b) + torch.full_like(a, 2) + b.new_ones(WIDTH) + torch.tensor(3),
+    "constants": lambda a, b, w: (
+        a * torch.ones_like(b, requires_grad=False) + torch.full_like(a, 2) + b.new_ones(WIDTH) + torch.tensor(3)
+    ),
     "saved output": lambda a, b, w: Squash.apply(Squash.apply(a, w.v), b[:, :1]) + Squash.apply(b, w.u * 2),
     "several outputs": lambda a, b, w: sum(Pair.apply(a, b)[::2]) + Pair.apply(b, a * 2)[0],
 }

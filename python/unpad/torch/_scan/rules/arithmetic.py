@@ -270,8 +270,16 @@ rule("zero")(lambda input: input.full(0))
 
 @rule("full_like")
 def full_like(
-    input: Row, fill_value: float, *, dtype: torch.dtype | None = None, device: Any = None, memory_format: object = None
+    input: Row,
+    fill_value: float,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Any = None,
+    memory_format: object = None,
+    requires_grad: bool = False,
 ) -> Row:
+    if requires_grad:
+        raise Unsupported("makes a tensor that collects a gradient of its own")
     check_device(input, device)
     return assigned(fill_value, input.like(input.node, dtype))
 
