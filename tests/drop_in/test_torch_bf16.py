@@ -103,3 +103,16 @@ def test_a_cpu_with_amx_leaves_large_plain_calls_to_pytorch(monkeypatch):
         assert_close(results[-1], [part.float() for part in flat(stock(x))], rtol=0, atol=0)
     assert heard == [True, True, True, False]
     assert all(part.dtype is torch.float32 for result in results for part in result)
+
+
+@pytest.mark.without_engine
+def test_one_row_of_a_very_wide_cell_is_left_to_pytorch_unless_it_is_frozen_or_trains(monkeypatch):
+    heard, cell, x = [], unpad.torch.RNNCell(3, 4, dtype=torch.bfloat16), torch.randn(2, 3).bfloat16()
+    monkeypatch.setattr(_cpu, "_LEAST_TO_STREAM", 28)
+    monkeypatch.setattr(_dispatch, "OBSERVERS", [lambda _, reason: heard.append(reason is None)])
+    cell(x[0])
+    with torch.no_grad():
+        cell(x)
+        assert torch.equal(cell(x[0]), nn.RNNCell.forward(cell, x[0]))
+        unpad.torch.freeze(cell)(x[0])
+    assert heard == [True, True, False, True]

@@ -13,7 +13,7 @@ from ._autograd import recorded
 from ._bridge import plain
 from ._call import Call
 from ._engine import Run
-from ._frozen import packed_weights
+from ._frozen import is_frozen, packed_weights
 from ._moves import between, rearranged
 
 HAS_AMX: bool = torch.cpu.get_capabilities().get("amx_bf16", False)
@@ -21,18 +21,28 @@ HAS_AMX: bool = torch.cpu.get_capabilities().get("amx_bf16", False)
 _TILE_ROWS = 16
 _LEAST_FOR_AMX = 1 << 22
 """Multiply-adds in the recurrent product of one step. Below that, PyTorch's other costs outweigh its products."""
+_LEAST_TO_STREAM = 1 << 22
+"""Weights in both matrices. PyTorch's sums need no transposition, which from here on outweighs its other costs."""
 
 _cell_run = cache(Run)
 """Making one takes a twentieth of a small call."""
 
 
-def is_outrun_by_amx(call: Call) -> bool:
-    """On a CPU that `HAS_AMX`: whether this is a large call in bf16, in which the engine has no padding to skip."""
+def why_slower(module: nn.Module, call: Call) -> str | None:
+    """Why PyTorch's kernels are the faster for a call in bf16. None if they are not, or if it has padding to skip."""
     if any(part is not None for part in (call.lengths, call.mask, call.packed, call.offsets, call.reset)):
-        return False
-    batch = call.x.size(0 if call.is_cell else 1)
-    is_large = batch >= _TILE_ROWS and batch * call.weights[1].numel() >= _LEAST_FOR_AMX
-    return is_large and _engine.rounds(call.x, call.state, call.weights) and _native.bf16_level() != "amx"
+        return None
+    x, weight_ih, weight_hh = call.x, call.weights[0], call.weights[1]
+    batch = x.size(0 if call.is_cell else 1)
+    if HAS_AMX and batch >= _TILE_ROWS and batch * weight_hh.numel() >= _LEAST_FOR_AMX:
+        is_outrun = _engine.rounds(x, call.state, call.weights) and _native.bf16_level() != "amx"
+        return "it multiplies large bf16 matrices faster on this CPU, with AMX" if is_outrun else None
+    is_one_step = batch == 1 and (call.is_cell or x.size(0) == 1)
+    if not is_one_step or weight_ih.numel() + weight_hh.numel() < _LEAST_TO_STREAM:
+        return None
+    is_plain = x.dtype is weight_hh.dtype is torch.bfloat16 and not is_frozen(module)
+    trains = torch.is_grad_enabled() and weight_hh.requires_grad
+    return "it reads very large bf16 weights faster for one step of one sequence" if is_plain and not trains else None
 
 
 def run(module: nn.Module, call: Call) -> list[Tensor]:

@@ -33,11 +33,10 @@ def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
     outputs: list[Tensor] | str = "the input is not on the CPU"
     if is_ours_on_gpu := not call.is_cell and _cuda.is_open_to(call.x):
         outputs = _cuda_layers.run(call)
-    elif _cpu.HAS_AMX and call.x.is_cpu and _cpu.is_outrun_by_amx(call):
-        outputs = "it multiplies large bf16 matrices faster on this CPU, with AMX"
     elif call.x.is_cpu:
+        may_lose = _cpu.HAS_AMX or call.x.dtype is torch.bfloat16
         try:
-            outputs = _cpu.run(module, call)
+            outputs = (may_lose and _cpu.why_slower(module, call)) or _cpu.run(module, call)
         except BufferError as error:
             outputs = str(error)
     reason = None

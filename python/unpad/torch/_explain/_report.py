@@ -20,7 +20,7 @@ _TIPS = 3
 _PADDING = 0.1
 """The least share of padding that is worth a word."""
 _LITTLE = 0.1
-"""The share of the time below which nothing is worth trying."""
+"""The share of the time below which there is little to gain."""
 
 
 class Report:
@@ -44,7 +44,7 @@ class Report:
         notes = self._grouped([(self._note(record), record) for record in listed], _NOTES)
         tips = self._grouped([(tip, record) for record in listed for tip in _tips(record)], _TIPS)
         if share < _LITTLE:
-            tips = ["Most of the time is elsewhere, so there is little to gain. torch.profiler shows where."]
+            summary += " Most of the time is elsewhere, so there is little to gain. torch.profiler shows where."
         tips = ["To try next:", *[f"- {tip}" for tip in tips]] if tips else ["Nothing else to try."]
         paragraphs = [textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in (summary, *notes, *tips)]
         return "\n".join([*self._table(listed, seconds), "", *paragraphs])
