@@ -191,18 +191,19 @@ class Overriding(Looping):
 
 
 def test_an_adapter_is_treated_as_a_stock_layer_is(engine, monkeypatch):
-    def obstacle(module, original):
+    def obstacle(module):
         assert isinstance(module.gru, unpad.torch.GRU)
-        return None if torch.allclose(module(X), original.forward(module, X)) else "its results differ"
 
-    adapter = _adapters.Adapter({"forward": lambda self, x: self.gru(x)[0]}, obstacle)
+    adapter = _adapters.Adapter(
+        "forward", lambda self, x: self.gru(x)[0], lambda module, draw: module(draw(4, 2, 3)), obstacle
+    )
     monkeypatch.setitem(_adapters.ADAPTERS, f"{__name__}.Looping", adapter)
     model = nn.ModuleList([Looping(), Extended(), Looping(2), Overriding()])
     expected, classes = [module(X) for module in model], [type(module) for module in model.modules()]
     with pytest.warns(UserWarning) as caught:
         accelerate(model)
     assert [str(warning.message).partition(",")[0] for warning in caught] == [
-        "2 is not accelerated: its results differ.",
+        "2 is not accelerated: its forward differs from unpad's on a small probe",
         "3 is not accelerated: it overrides forward",
     ]
     for each in (model, pickle.loads(pickle.dumps(model))):

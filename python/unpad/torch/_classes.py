@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ._adapters import adapter_for
+from ._adapters import adapter_for, replacement
 from ._bridge import PUBLIC_MODULE
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._embedding import Embedding
@@ -70,9 +70,19 @@ def accelerated_class(original: type) -> type:
         is_plain = type(self) is made and make in _MAKERS
         return (new_accelerated, (original,), *rest[1:]) if is_plain else (make, *rest)
 
+    def set_state(self: Any, state: object) -> None:
+        from ._convert import accelerate
+
+        super(made, self).__setstate__(state)
+        accelerate(self)
+
     namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    adapted = adapter_for(original)
-    methods = adapted[1].methods if adapted else {}
+    methods: dict[str, object] = {}
+    if adapted := adapter_for(original):
+        adapter = adapted[1]
+        methods[adapter.method] = replacement(adapter, original)
+        if adapter.is_rebuilt:
+            methods["__setstate__"] = set_state
     ours = [OURS[base] for base in original.__mro__ if base in OURS][:1]
     made: type[Any] = _quiet_subclass(
         original.__name__, (original, *ours), {**namespace, **methods, "__reduce_ex__": reduce}

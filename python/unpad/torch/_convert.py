@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from ._adapters import adapter_for
+from ._adapters import adapter_for, difference
 from ._bridge import check_model
 from ._classes import OURS, accelerated_class, change_class, is_ours, original_class, own_class, set_class
 from ._frozen import unfreeze
@@ -59,7 +59,8 @@ def _convert(module: nn.Module) -> str | None:
         change_class(module, accelerated_class(original))
     except TypeError as error:
         return f"its class cannot be extended ({error})"
-    if (adapted := adapter_for(original)) and (reason := adapted[1].obstacle(module, old)):
+    adapted = adapter_for(original)
+    if adapted and (reason := adapted[1].obstacle(module) or difference(adapted[1], module, old)):
         set_class(module, old)
     return reason
 

@@ -44,8 +44,12 @@ def obstacle(module: nn.Module) -> str | None:
     cls = own_class(module)
     if "forward" in vars(module):
         return "its forward has been replaced on the instance. Accelerate it before wrapping it"
-    if (adapted := adapter_for(cls)) and (name := _overridden(module, adapted[0], adapted[1].methods)):
-        return f"it overrides {name}, which unpad would replace"
+    if adapted := adapter_for(cls):
+        base, adapter = adapted
+        if not hasattr(base, adapter.method):
+            return f"this version of its library has no {adapter.method}"
+        if name := _overridden(module, base, (adapter.method, *adapter.bypassed)):
+            return f"it overrides {name}, which unpad would replace"
     for name, method in vars(cls).items() if cls not in OURS else ():
         if name != "__init__" and isinstance(method, FunctionType) and _finds_base_by_instance(method):
             return f"its {name} passes the instance's class to super, which fails in any subclass. Write super()"

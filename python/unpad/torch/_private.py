@@ -17,6 +17,11 @@ from .. import _native
 F = TypeVar("F", bound=Callable[..., Any])
 
 MISSING: list[str] = []
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module holds those."""
+BOUND_CALLS = ("forward", "_compiled_call_impl")
+"""The attributes of an instance that take over its calls."""
+_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def _no(*_: object) -> bool:
@@ -177,6 +182,11 @@ def layer_weights(layer: nn.RNNBase) -> list[Tensor]:
     if not all(map(is_, layer._flat_weights, parameters)):
         layer._update_flat_weights()
     return layer._flat_weights  # type: ignore[return-value]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it runs hooks of its own, forward or backward."""
+    return any(hooks for name, hooks in vars(module).items() if name.endswith(_CALL_HOOKS))
 
 
 def cell_weights(cell: nn.RNNCellBase) -> list[Any]:

@@ -1,24 +1,19 @@
-"""Adapters: replacements for the methods of a library's module, which run its loop on the engine."""
+"""Adapters: replacements for a method of a library's module, which run its loop on the engine."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from . import deepctr, flair, neuralhydrology, sb3, speechbrain, torchrl
+from .adapter import Adapter, replacement
+from .probe import difference
 
-from torch import nn
+__all__ = ["ADAPTERS", "Adapter", "adapter_for", "difference", "replacement"]
 
-
-class Adapter(NamedTuple):
-    """How `accelerate` serves one class of a library, and its subclasses."""
-
-    methods: Mapping[str, object]
-    """By name, what replaces the class's own. A subclass that overrides one of them is left as it is."""
-    obstacle: Callable[[nn.Module, type], str | None]
-    """Given a module that now has `methods`, and the class that it had: why it must get that class back, or None.
-
-    Its submodules are converted by then. It leaves the module and the random generator as they are.
-    """
-
-
-ADAPTERS: dict[str, Adapter] = {}
+ADAPTERS: dict[str, Adapter] = {
+    **deepctr.ADAPTERS,
+    **flair.ADAPTERS,
+    **neuralhydrology.ADAPTERS,
+    **sb3.ADAPTERS,
+    **speechbrain.ADAPTERS,
+    **torchrl.ADAPTERS,
+}
 """By the module and name of the class, so that no library has to be imported."""
 
 
