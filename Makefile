@@ -17,6 +17,7 @@ ACTIONLINT := $(CURDIR)/target/tools/actionlint
 KERAS := target/keras
 KERAS_BACKENDS := jax tensorflow torch
 ON_KERAS := env KERAS_BACKEND={} KERAS_HOME=$(KERAS)/home/{} $(KERAS)/bin/python
+LIBRARIES := target/libraries
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
 # The oldest supported Rust, with the libraries of other systems, from conda-forge.
@@ -30,8 +31,8 @@ ARM_TEST := $(ON_OLDEST) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-l
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" UNPAD_SIMD=neon \
 	$(CARGO_TEST) --target $(ARM)
 
-.PHONY: example build test test-slow test-oldest-torch test-provider test-keras test-cuda test-neon test-loom sanitize fuzz
-.PHONY: lint lint-workflow check-api check-systems api api-now wheels bench bench-keras
+.PHONY: example build test test-slow test-oldest-torch test-provider test-keras test-libraries test-cuda test-neon test-loom sanitize fuzz
+.PHONY: lint lint-workflow check-api check-systems api api-now wheels bench bench-keras bench-libraries
 .NOTPARALLEL:
 
 example: build

@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*).*\n((?:.*\n)*?)```$", re.MULTILINE)
 NEEDS_GPU = "<!-- needs a GPU -->"
 NEEDS_KERAS = "<!-- needs Keras -->"
+NEEDS_LIBRARIES = "<!-- needs the libraries -->"
 
 
 def pages_with(language):
@@ -34,6 +35,8 @@ def test_the_python_blocks_of_a_page_run_as_one_program(page, tmp_path):
         pytest.skip("no GPU")
     if NEEDS_KERAS in text:
         pytest.skip("`make test-keras` runs this page")
+    if NEEDS_LIBRARIES in text:
+        pytest.skip("`make test-libraries` runs this page")
     assert program(text).strip()
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(program(text), "utf-8")

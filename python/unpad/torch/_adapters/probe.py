@@ -23,13 +23,18 @@ def _uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 
 def _replica(module: nn.Module, weight_for: Callable[[Tensor], Tensor]) -> nn.Module:
     """A copy on the CPU, in evaluation mode, without hooks, that has other weights."""
+
+    def attribute(value: object) -> object:
+        """A layer also lists its weights, and pruning keeps one as a plain attribute."""
+        if type(value) is list:
+            return list(map(attribute, value))
+        return weight_for(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+
     replica = object.__new__(type(module))
     attributes = vars(replica)
-    for name, value in vars(module).items():
-        if isinstance(value, Tensor) and value.is_floating_point():
-            attributes[name] = weight_for(value)
-        elif name not in _private.BOUND_CALLS:
-            attributes[name] = list(value) if type(value) is list else value
+    attributes.update({name: attribute(value) for name, value in vars(module).items()})
+    for name in _private.BOUND_CALLS:
+        attributes.pop(name, None)
     attributes.update(vars(nn.Module()), training=False)
     makers: tuple[Callable[[Any], object], ...] = (weight_for, _copied, partial(_replica, weight_for=weight_for))
     for registry, make in zip(_private.REGISTRIES, makers, strict=True):
