@@ -31,8 +31,9 @@ ARM_TEST := $(ON_OLDEST) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-l
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" UNPAD_SIMD=neon \
 	$(CARGO_TEST) --target $(ARM)
 
-.PHONY: example build test test-slow test-oldest-torch test-provider test-keras test-libraries test-cuda test-neon test-loom sanitize fuzz
-.PHONY: lint lint-workflow check-api check-systems api api-now wheels bench bench-keras bench-libraries
+.PHONY: example build test test-slow test-oldest-torch test-provider test-keras test-libraries test-cuda test-neon
+.PHONY: test-loom sanitize fuzz lint lint-workflow check-api check-systems api api-now wheels
+.PHONY: bench bench-keras bench-libraries
 .NOTPARALLEL:
 
 example: build
@@ -81,12 +82,16 @@ test-provider: .venv/.dev build $(ORT_HEADERS)/include
 $(ORT_HEADERS)/include:
 	micromamba create --quiet --yes --prefix $(ORT_HEADERS) --channel conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*cpu'
 
-# An environment of its own, which finds PyTorch, pytest and the built package in .venv.
+# An environment of its own, which finds PyTorch, pytest and the built package in .venv. It takes options for pip.
+define environment
+$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(1) --requirements $<
+echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" > "$$($(@D)/bin/python -c '$(SITE)')/outer.pth"
+touch $@
+endef
+
 $(KERAS)/.installed: tests/keras_layers/requirements.txt | .venv/.dev
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(KERAS)
-	$(BIN)/uv pip install --quiet --python $(KERAS)/bin/python --requirements $<
-	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" > "$$($(KERAS)/bin/python -c '$(SITE)')/outer.pth"
-	touch $@
+	$(call environment)
 
 # Two back ends at a time: tracing and compiling keep only one core busy.
 test-keras: $(KERAS)/.installed build
@@ -94,6 +99,16 @@ test-keras: $(KERAS)/.installed build
 
 bench-keras: $(KERAS)/.installed build
 	printf '%s\n' $(KERAS_BACKENDS) | xargs -I {} $(ON_KERAS) benches/keras_models.py
+
+$(LIBRARIES)/.installed: tests/libraries/requirements.txt | .venv/.dev
+	$(call environment,--no-deps)
+
+# .venv's huggingface_hub names a plug-in for pytest that the older one here lacks.
+test-libraries: $(LIBRARIES)/.installed build
+	$(LIBRARIES)/bin/python -m pytest --disable-plugin-autoload tests/libraries
+
+bench-libraries: $(LIBRARIES)/.installed build
+	$(LIBRARIES)/bin/python benches/libraries.py
 
 # Needs g++, and no GPU.
 test-cuda: .venv/.dev

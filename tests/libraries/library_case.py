@@ -124,7 +124,9 @@ def characters(is_forward=True, layers=1, lm=None, **options):
     dictionary = Dictionary()
     for character in "\n abcdefghijklmnopqrstuvwxyz":
         dictionary.add_item(character)
-    model = FlairEmbeddings(LanguageModel(dictionary, is_forward, 7, layers, 5, **{"dropout": 0, **(lm or {})}), **options)
+    model = FlairEmbeddings(
+        LanguageModel(dictionary, is_forward, 7, layers, 5, **{"dropout": 0, **(lm or {})}), **options
+    )
 
     def run(model):
         sentences = model.embed([Sentence(text) for text in TEXTS])

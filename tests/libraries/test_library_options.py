@@ -204,7 +204,8 @@ def test_an_option_that_is_not_served_leaves_the_module(make, options, reason):
 def test_autocast(make):
     model, run = make()
     with torch.autocast("cpu"), torch.no_grad():
-        assert_close(run(twin(model))[0], run(model)[0], rtol=0.1, atol=0.1)
+        # As from any of unpad's layers, a policy's state comes back in the dtype that it was given in.
+        assert_close(run(twin(model))[0], run(model)[0], rtol=0.1, atol=0.1, check_dtype=make is not policy)
 
 
 def test_a_malformed_call_raises_what_the_library_raises():
