@@ -21,13 +21,21 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, _native.recycled(size)) if size in _RECYCLED_BYTES else np.empty(shape, dtype)
 
 
+def _of_tensor(name: str, tensor: Any) -> Array:
+    try:
+        tensor = tensor.detach().cpu()
+        tensor = tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+        return np.asarray(tensor)
+    except (TypeError, NotImplementedError) as error:
+        raise TypeError(f"{name} is not a dense tensor of plain numbers: {error}") from None
+
+
 def as_array(name: str, value: Any) -> Array:
     """`value` as an array of its own element type, with no copy where it is one. It may be a PyTorch tensor."""
     if type(value) is np.ndarray:
         return value
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        return _of_tensor(name, value)
     try:
         return np.asarray(value)
     except ValueError as error:

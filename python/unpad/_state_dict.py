@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import F32, F64, Array, float_type, floats
+from ._arrays import F32, F64, Array, as_array, float_type, floats
 
 _PARAMETERS = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
 _PLAIN_NAME = re.compile(rf"({'|'.join(_PARAMETERS)})(_l\d+(_reverse)?)?$")
@@ -37,7 +37,8 @@ def recurrent_arrays(weights: Mapping[str, object]) -> list[tuple[str, Array]]:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights is a {type(weights).__name__}, but must map names to arrays: a state dict.")
     found = dict(_recurrent(weights))
-    is_f64 = any(_is_parameter(name) and float_type(value, F32) == F64 for name, value in found.items())
+    typed = {name: value for name, value in found.items() if _is_parameter(name) and hasattr(value, "dtype")}
+    is_f64 = any(float_type(as_array(name, value), F32) == F64 for name, value in typed.items())
     dtype = F64 if is_f64 else F32
 
     def convert(name: str, value: object) -> Array:

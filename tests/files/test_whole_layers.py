@@ -163,6 +163,15 @@ def test_biases_as_lists_or_numbers_are_not_passed_over(path):
         unpad.Rnn.from_state_dict({key: 0.5 if "bias" in key else value for key, value in state.items()})
 
 
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.to_sparse, lambda value: value.to("meta"), lambda value: value.to(torch.float8_e4m3fn)]
+)
+def test_a_tensor_that_is_no_plain_array_is_refused_by_name(change):
+    state = nn.GRU(3, 4).state_dict()
+    with pytest.raises(TypeError, match="bias_hh_l0 is not a dense tensor"):
+        unpad.Rnn.from_state_dict(state | {"bias_hh_l0": change(state["bias_hh_l0"])})
+
+
 CHANGES = [
     *[
         f"rnn.{{}}{suffix}"
