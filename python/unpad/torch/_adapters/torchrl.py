@@ -61,7 +61,7 @@ def _module_forward(name: str, module: Any, tensordict: Any) -> Any:
     is_first[:: batch[-1]] = True
     results = _run_episodes(layer, x.flatten(0, -2), [part.flatten(0, -3) for part in stored], is_first)
     for key, result in zip(module.out_keys, results, strict=True):
-        tensordict.set(key, result.unflatten(0, batch))
+        tensordict.set(key, torch.unflatten(result, 0, batch))
     return tensordict
 
 
