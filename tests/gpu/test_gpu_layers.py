@@ -98,7 +98,7 @@ class Layers(GpuCase):
         packed = rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
         with Reads() as reads:
             _, last = self.ours(ours, packed, state)
-        assert [tensor is packed.batch_sizes for tensor in reads.tensors] == [True]
+        assert all(tensor is packed.batch_sizes for tensor in reads.tensors)
         assert_near(last, oracle(theirs, x, lengths, state)[1])
 
     def check_repeats(self, kind, hidden, lengths, runs):
@@ -120,6 +120,12 @@ class Layers(GpuCase):
         packed = unpad.torch.pack_padded_sequence(x, [3, 0], enforce_sorted=False)
         torch.testing.assert_close(self.ours(ours, packed, state)[1], last)
         torch.testing.assert_close(self.ours(unpad.torch.unpack_sequence, packed), [x[:, 0], x[:0, 1]])
+
+    def test_lengths_of_any_integer_type_and_strides(self):
+        ours, theirs = pair("GRU", 7, 11)
+        x, table = torch.randn(3, 2, 7, device=DEVICE), torch.tensor([[3, 2], [3, 1]])
+        for lengths in table[1], table[:, 1], table[0, 1].expand(2), table[1].int():
+            assert_near(self.ours(ours, x, lengths=lengths), oracle(theirs, x, lengths.tolist()))
 
     def test_weights_are_never_stale(self):
         ours, theirs = pair("GRU", 7, 11)

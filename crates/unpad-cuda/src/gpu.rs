@@ -23,6 +23,7 @@ pub struct Gpu {
     device: &'static Device,
     stream: usize,
     allocator: Option<Arc<Allocator>>,
+    scratch_allocator: Option<Arc<Allocator>>,
 }
 
 /// How often a time loop has taken each path. Each direction of each layer counts once, and so does a derivative.
@@ -64,7 +65,7 @@ impl Gpu {
     ///
     /// Without a driver, a device or NVRTC, this is an error of kind [`Device`](unpad::ErrorKind::Device).
     pub fn new(device: usize) -> Result<Self> {
-        Ok(Self { device: Device::get(device)?, stream: 0, allocator: None })
+        Ok(Self { device: Device::get(device)?, stream: 0, allocator: None, scratch_allocator: None })
     }
 
     /// The same, on another stream.
@@ -87,6 +88,17 @@ impl Gpu {
         allocate: impl Fn(&[usize], DType) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
         Self { allocator: Some(Arc::new(allocate)), ..self }
+    }
+
+    /// The same, with scratch from an `allocate` of its own. No caller sees those tensors, so they may be cheaper to make.
+    ///
+    /// # Safety
+    /// As for [`with_allocator`](Self::with_allocator).
+    pub unsafe fn with_scratch_allocator(
+        self,
+        allocate: impl Fn(&[usize], DType) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self { scratch_allocator: Some(Arc::new(allocate)), ..self }
     }
 
     /// How the time loops on this device have run, in the whole process.
@@ -173,8 +185,17 @@ impl Gpu {
 
     /// A tensor that nothing has written yet.
     pub(crate) fn allocate(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.allocate_from(self.allocator.as_deref(), shape, dtype)
+    }
+
+    /// The same, for one that does not outlive the call.
+    pub(crate) fn temporary(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.allocate_from(self.scratch_allocator.as_deref().or(self.allocator.as_deref()), shape, dtype)
+    }
+
+    fn allocate_from(&self, allocator: Option<&Allocator>, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let bytes = byte_count(shape, dtype.size())?;
-        if let Some(allocate) = &self.allocator {
+        if let Some(allocate) = allocator {
             let tensor = allocate(shape, dtype)?;
             self.expect("the allocator's tensor", &tensor, dtype, shape)?;
             return Ok(tensor);
@@ -192,7 +213,7 @@ impl Gpu {
     pub(crate) fn scratch<const N: usize>(&self, sizes: [usize; N]) -> Result<(Tensor, [Address; N])> {
         const ALIGNMENT: usize = 256;
         let sizes = sizes.map(|bytes| bytes.next_multiple_of(ALIGNMENT));
-        let tensor = self.allocate(&[sizes.into_iter().fold(ALIGNMENT, usize::saturating_add)], DType::U8)?;
+        let tensor = self.temporary(&[sizes.into_iter().fold(ALIGNMENT, usize::saturating_add)], DType::U8)?;
         let mut next = tensor.address().next_multiple_of(ALIGNMENT as u64);
         let addresses = sizes.map(|bytes| {
             next += bytes as u64;
@@ -203,8 +224,17 @@ impl Gpu {
 
     /// Uploads a row-major array without waiting for the stream.
     pub(crate) fn upload_owned<T: Value, D: Dimension>(&self, array: Array<T, D>) -> Result<Tensor> {
+        self.upload_into(Self::allocate, array)
+    }
+
+    /// The same, into the tensor that `allocate` gives: [`allocate`](Self::allocate) or [`temporary`](Self::temporary).
+    pub(crate) fn upload_into<T: Value, D: Dimension>(
+        &self,
+        allocate: fn(&Self, &[usize], DType) -> Result<Tensor>,
+        array: Array<T, D>,
+    ) -> Result<Tensor> {
         self.refuse_capture()?;
-        let (tensor, values) = (self.allocate(array.shape(), T::DTYPE)?, array.as_slice().expect("row-major"));
+        let (tensor, values) = (allocate(self, array.shape(), T::DTYPE)?, array.as_slice().expect("row-major"));
         if !values.is_empty() {
             let (to, from) = (tensor.address(), values.as_ptr().cast());
             // SAFETY: the sizes agree. A caller's memory might be pinned, and so be read later; ours is pageable,
@@ -223,9 +253,9 @@ impl Gpu {
         Ok(tensor)
     }
 
-    /// `[len]` of f32 ones. `len` is not 0.
+    /// A temporary `[len]` of f32 ones. `len` is not 0.
     pub(crate) fn ones(&self, len: usize) -> Result<Tensor> {
-        let (tensor, stream) = (self.allocate(&[len], DType::F32)?, self.stream as _);
+        let (tensor, stream) = (self.temporary(&[len], DType::F32)?, self.stream as _);
         // SAFETY: the range is the tensor.
         self.device
             .call(|driver| unsafe { (driver.cuMemsetD32Async)(tensor.address(), 1f32.to_bits(), len, stream) })?;

@@ -152,7 +152,7 @@ impl<const N: usize> Tables<N> {
             *rows = draft.rows(layout, batch)?;
         }
 
-        let memory = gpu.upload_owned(Array1::from_vec(draft.0))?;
+        let memory = gpu.upload_into(Gpu::temporary, Array1::from_vec(draft.0))?;
         let of_batch = [&mut batch.lengths, &mut batch.order, &mut batch.ranks, &mut batch.step_starts];
         let of_rows = rows
             .iter_mut()

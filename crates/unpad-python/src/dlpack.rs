@@ -1,6 +1,6 @@
 //! The parts of DLPack 1's C interface by which PyTorch shows and takes a tensor.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use pyo3::ffi::PyObject;
 
@@ -43,12 +43,20 @@ pub struct Managed {
     pub description: Description,
 }
 
-/// The head of `DLPackExchangeAPI`. Its functions need the GIL, and return 0 or set a Python exception.
+/// Makes memory like a prototype, without the GIL. On failure it gives its third argument and two texts to its fourth.
+pub type Allocate = unsafe extern "C" fn(
+    *mut Description,
+    *mut *mut Managed,
+    *mut c_void,
+    unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char),
+) -> c_int;
+
+/// The head of `DLPackExchangeAPI`. Its last two functions need the GIL, and return 0 or set a Python exception.
 #[repr(C)]
 pub struct Exchange {
     pub version: [u32; 2],
     _previous: usize,
-    _allocate: usize,
+    pub allocate: Option<Allocate>,
     _export: usize,
     /// Makes a tensor, which then owns the `Managed`.
     pub import: Option<unsafe extern "C" fn(*mut Managed, *mut *mut PyObject) -> c_int>,

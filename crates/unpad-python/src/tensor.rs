@@ -22,6 +22,7 @@ use crate::dlpack::{self, DataType, Description, Exchange, Managed};
 const RECYCLED_BYTES: usize = 1 << 18;
 
 struct PyTorch {
+    allocate: Option<dlpack::Allocate>,
     import: unsafe extern "C" fn(*mut Managed, *mut *mut ffi::PyObject) -> c_int,
     describe: unsafe extern "C" fn(*mut ffi::PyObject, *mut Description) -> c_int,
     /// The classes whose memory holds their values.
@@ -46,12 +47,23 @@ pub fn connect_pytorch(exchange: &Bound<PyAny>, plain_types: Vec<Py<PyType>>, pl
     // SAFETY: that version's table begins as `Exchange` does.
     let table = unsafe { table.cast::<Exchange>().as_ref() };
     let (Some(import), Some(describe)) = (table.import, table.describe) else { return false };
-    PYTORCH.get_or_init(exchange.py(), || PyTorch { import, describe, plain_types, plain_copy });
+    PYTORCH.get_or_init(exchange.py(), || PyTorch {
+        allocate: table.allocate,
+        import,
+        describe,
+        plain_types,
+        plain_copy,
+    });
     true
 }
 
 fn pytorch(py: Python) -> PyResult<&'static PyTorch> {
     PYTORCH.get(py).ok_or_else(|| PyBufferError::new_err("PyTorch does not show its tensors"))
+}
+
+/// PyTorch's allocator, on any device.
+pub fn allocator(py: Python) -> PyResult<Option<dlpack::Allocate>> {
+    Ok(pytorch(py)?.allocate)
 }
 
 /// A tensor's element type.

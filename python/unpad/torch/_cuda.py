@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -136,10 +136,9 @@ def embedding(module: nn.Embedding, input: Any) -> Tensor | None:
     if not _enabled or module.max_norm is None or input is None or not serves(weight := module.weight, input):
         return None
     options = module.padding_idx, module.max_norm, module.norm_type
-    output: Tensor
     output, table = _native.cuda_embedding(_gpu(weight.device), input.to(weight.device), weight, *options)
     if table is weight:
         torch.autograd.graph.increment_version(weight)
     else:
         weight.detach().copy_(table)
-    return output
+    return cast(Tensor, output)

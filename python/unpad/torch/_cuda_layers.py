@@ -44,7 +44,7 @@ def run(call: Call) -> list[Tensor] | str:
     try:
         if call.packed is not None and _layouts.has_order_on_device(call.packed):
             return _in_order_of_rank(call, call.packed, records)
-        return _on_layout(call, _layouts.of_call(call), records)
+        return _on_layout(call, _layout(call), records)
     except BufferError as error:
         return str(error)
 
@@ -60,7 +60,14 @@ def _suits_cudnn(call: Call) -> bool:
         return False
     if call.packed is not None:
         return not _layouts.has_empty(call.packed)
-    return not _layouts.of_call(call).has_empty
+    return not _layout(call).has_empty
+
+
+def _layout(call: Call) -> _native.Layout:
+    if call.lengths is None:
+        return _layouts.of_call(call)
+    first, second, _ = call.x.shape
+    return _native.Layout.padded_by_tensor(first, second, bool(call.batch_first), call.lengths) or _layouts.of_call(call)
 
 
 def _in_order_of_rank(call: Call, packed: PackedSequence, records: bool) -> list[Tensor]:
@@ -113,7 +120,7 @@ def _forward(layer: _Layer, tensors: Sequence[Tensor], records: bool) -> tuple[l
     name, parts = layer.structure.mode.lower(), 2 if layer.structure.mode == "LSTM" else 1
     finals, outputs, tapes = [], [], []
     for side, (own_run, reads) in enumerate(_directions(layer, x, weights)):
-        initial = [part[side] for part in state] or [None] * parts
+        initial = [state[index][side] if state else None for index in range(parts)]
         results = _cuda.run_loops(name, _native.cuda_forward, x.device, own_run, reads, initial, records)
         finals.append(results[:parts])
         outputs.append(results[parts])

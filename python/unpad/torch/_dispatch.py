@@ -31,7 +31,7 @@ def _in_engines_dtypes(call: Call, outputs: list[Tensor]) -> list[Tensor]:
 def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
     """An eager `call` of `module`, outside any transform."""
     outputs: list[Tensor] | str = "the input is not on the CPU"
-    if is_ours_on_gpu := not call.is_cell and _cuda.is_open_to(call.x):
+    if is_ours_on_gpu := not call.is_cell and _cuda.is_enabled_on(call.x.device):
         outputs = _cuda_layers.run(call)
     elif call.x.is_cpu:
         may_lose = _cpu.HAS_AMX or call.x.dtype is torch.bfloat16

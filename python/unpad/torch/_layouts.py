@@ -84,6 +84,9 @@ def has_order_on_device(sequence: PackedSequence) -> bool:
 
 def by_rank(data: Tensor, batch_sizes: Tensor, batch: int) -> Layout:
     """Of a packed batch, with its sequences left in their packed order."""
+    layout = Layout.packed_by_tensor(data.shape[0], batch_sizes)
+    if layout is not None and layout.batch == batch:
+        return layout
     return _packed(data, batch_sizes, np.arange(batch, dtype=I64), None)
 
 

@@ -161,7 +161,7 @@ impl<'a> Run<'a> {
             return Ok(Packed::Same(input));
         }
         let (Tables { batch, rows: [rows], .. }, tokens) = (&self.tables, self.layout.tokens());
-        let packed = self.gpu.allocate(&[tokens, width], input.dtype())?;
+        let packed = self.gpu.temporary(&[tokens, width], input.dtype())?;
         let (from, to) = ((input.address(), *rows), (packed.address(), batch.packed(tokens)));
         // SAFETY: the caller vouches for the input, and the tables are the layout's.
         unsafe { copy_rows(self.gpu, *batch, from, to, width * input.dtype().size(), Padding::Right([0; 16])) }?;
@@ -172,7 +172,7 @@ impl<'a> Run<'a> {
     pub fn output(&self, width: usize, dtype: DType) -> Result<Tensor> {
         match self.is_packed {
             true => self.gpu.allocate(&Vec::from_iter(self.layout.leading_axes().chain([width])), dtype),
-            false => self.gpu.allocate(&[self.layout.tokens(), width], dtype),
+            false => self.gpu.temporary(&[self.layout.tokens(), width], dtype),
         }
     }
 

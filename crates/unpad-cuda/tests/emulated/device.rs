@@ -46,8 +46,13 @@ fn memory_comes_from_the_given_allocator_and_goes_back() {
         unsafe { Tensor::from_raw(SMALL.ordinal(), bytes.address(), dtype, shape.to_vec(), (bytes, token.upgrade())) }
     };
     // SAFETY: each tensor is a new allocation of the driver's.
-    work(&unsafe { gpu().with_allocator(allocate) });
-    assert!(calls.load(Ordering::Relaxed) > 10 && Arc::strong_count(&alive) == 1);
+    let [for_all, for_scratch] =
+        unsafe { [gpu().with_allocator(allocate.clone()), gpu().with_scratch_allocator(allocate)] };
+    let [all, scratch] = [for_all, for_scratch].map(|gpu| {
+        work(&gpu);
+        calls.swap(0, Ordering::Relaxed)
+    });
+    assert!(all > 10 && (1..all).contains(&scratch) && Arc::strong_count(&alive) == 1);
 }
 
 #[test]

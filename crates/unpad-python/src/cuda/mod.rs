@@ -2,8 +2,10 @@
 
 mod cells;
 mod operators;
+mod scratch;
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use pyo3::exceptions::{PyBufferError, PyRuntimeError};
 use pyo3::intern;
@@ -14,7 +16,7 @@ use unpad_cuda::{DType, Paths, Tensor};
 
 use crate::convert::Raise;
 use crate::dlpack::{DataType, Description};
-use crate::tensor::{describe, plain_copy};
+use crate::tensor::{allocator, describe, plain_copy};
 
 type Object<'py> = Bound<'py, PyAny>;
 /// The tensors that a call has made.
@@ -42,6 +44,15 @@ const DTYPES: [(DType, u8); 15] = {
     ]
 };
 
+/// The place of `dtype` in [`DTYPES`].
+fn index_of(dtype: DType) -> usize {
+    DTYPES.iter().position(|&(own, _)| own == dtype).expect("all are listed")
+}
+
+fn data_type_of((dtype, code): (DType, u8)) -> DataType {
+    DataType { code, bits: 8 * dtype.size() as u8, lanes: 1 }
+}
+
 thread_local! {
     /// What PyTorch's allocator raised in this thread's call, which callers catch by its type.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
@@ -62,8 +73,7 @@ fn in_place(object: &Object) -> PyResult<Option<(Tensor, [i32; 2])>> {
     let Some(Description { data, device, rank, data_type, shape, strides, byte_offset }) = describe(object)? else {
         return Ok(None);
     };
-    let is_it = |&(dtype, code): &(DType, u8)| data_type == DataType { code, bits: 8 * dtype.size() as u8, lanes: 1 };
-    let Some((dtype, _)) = DTYPES.into_iter().find(is_it) else {
+    let Some((dtype, _)) = DTYPES.into_iter().find(|&entry| data_type_of(entry) == data_type) else {
         return Err(PyBufferError::new_err("a tensor's dtype is not served on CUDA"));
     };
     // SAFETY: there is one of each for each axis, and Python has not run since. PyTorch's are never negative.
@@ -125,20 +135,29 @@ impl Gpu {
         let maker = |(dtype, _): (DType, u8)| Ok(empty.call1((dtype.to_string(),))?.getattr("new_empty")?.unbind());
         let makers = DTYPES.into_iter().map(maker).collect::<PyResult<Vec<_>>>()?;
         let make = move |py: Python, shape: &[usize], dtype: DType| {
-            let index = DTYPES.iter().position(|&(own, _)| own == dtype).expect("all are listed");
-            let made = in_place(&makers[index].bind(py).call1((PyTuple::new(py, shape)?,))?)?;
+            let made = in_place(&makers[index_of(dtype)].bind(py).call1((PyTuple::new(py, shape)?,))?)?;
             made.ok_or_else(|| PyBufferError::new_err("PyTorch's new tensors have no memory"))
         };
         let (_, device) = make(py, &[0], DType::U8)?;
-        let allocate = move |shape: &[usize], dtype: DType| {
+        let as_object = Arc::new(move |shape: &[usize], dtype: DType| {
             Python::attach(|py| make(py, shape, dtype)).map(|(tensor, _)| tensor).map_err(|error| {
                 RAISED.set(Some(error));
                 Error::new(ErrorKind::OutOfMemory, "PyTorch cannot allocate a tensor.")
             })
+        });
+        let (direct, second_try) = (allocator(py)?, as_object.clone());
+        // A failure is tried again through Python, which raises it with its own type.
+        let scratch = move |shape: &[usize], dtype: DType| {
+            let made = direct.and_then(|allocate| scratch::new(allocate, device, shape, dtype));
+            made.unwrap_or_else(|| second_try(shape, dtype))
         };
         let gpu = unpad_cuda::Gpu::new(device[1] as usize).raise()?;
         // SAFETY: the stream is PyTorch's current one at each call, and its allocator reuses memory in that order.
-        Ok(Self { gpu: unsafe { gpu.with_stream(stream).with_allocator(allocate) }, device })
+        let gpu = unsafe {
+            let gpu = gpu.with_stream(stream).with_scratch_allocator(scratch);
+            gpu.with_allocator(move |shape, dtype| as_object(shape, dtype))
+        };
+        Ok(Self { gpu, device })
     }
 
     /// The fields of `Paths`.
