@@ -10,6 +10,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 import unpad.torch
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -17,7 +18,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "gpu"))
 from gpu_case import emulation
 
-CALLS, ROUNDS = 200, 15
+CALLS, ROUNDS = 200, 50
 
 
 def calls(steps: int = 20, batch: int = 8) -> dict[str, Callable[[], object]]:
@@ -41,11 +42,12 @@ def main() -> None:
     rows = calls()
     with emulation() as driver, torch.inference_mode():
         driver.emulator_set_idle(True)
-        print(f"{'call':<26}{'µs':>7}")
-        for name, call in rows.items():
+        for call in rows.values():
             call()  # compiles
-            seconds = sorted(timeit.repeat(call, number=CALLS, repeat=ROUNDS))[ROUNDS // 2]
-            print(f"{name:<26}{1e6 * seconds / CALLS:>7.1f}")
+        rounds = [[timeit.timeit(call, number=CALLS) for call in rows.values()] for _ in range(ROUNDS)]
+    print(f"{'µs per call':<26}{'median':>8}{'best':>8}")
+    for name, times in zip(rows, 1e6 / CALLS * np.transpose(rounds), strict=True):
+        print(f"{name:<26}{np.median(times):>8.1f}{times.min():>8.1f}")
 
 
 if __name__ == "__main__":

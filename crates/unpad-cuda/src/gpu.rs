@@ -8,7 +8,7 @@ use unpad::Result;
 use unpad::ndarray::{Array, ArrayD, AsArray, Dimension};
 use unpad_model::{memory, refuse};
 
-use crate::driver::{Device, Limits, Product, lock};
+use crate::driver::{Device, Driver, Limits, Product, lock};
 use crate::kernel::{Address, Function, Grid, Module, THREADS};
 use crate::tensor::byte_count;
 use crate::{DType, Tensor, Value};
@@ -119,8 +119,9 @@ impl Gpu {
         if let Some(values) = array.as_slice_mut().filter(|values| !values.is_empty()) {
             let (to, from) = (values.as_mut_ptr().cast(), tensor.address());
             // SAFETY: both hold the same count of `T`, and the copy is over when the stream is idle.
-            self.device
-                .call(|driver| unsafe { (driver.cuMemcpyDtoHAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
+            let work =
+                |driver: &Driver| unsafe { (driver.cuMemcpyDtoHAsync_v2)(to, from, tensor.bytes(), self.stream as _) };
+            self.device.call(work)?;
             self.synchronize()?;
         }
         Ok(array)
@@ -202,8 +203,9 @@ impl Gpu {
         }
         let (pool, stream, mut address) = (self.device.pool()? as _, self.stream as _, 0);
         // SAFETY: the stream outlives the tensor.
-        self.device
-            .call(|driver| unsafe { (driver.cuMemAllocFromPoolAsync)(&mut address, bytes.max(1), pool, stream) })?;
+        let work =
+            |driver: &Driver| unsafe { (driver.cuMemAllocFromPoolAsync)(&mut address, bytes.max(1), pool, stream) };
+        self.device.call(work)?;
         let owner = Allocation { device: self.device, stream: self.stream, address };
         // SAFETY: the owner keeps that many bytes.
         unsafe { Tensor::from_raw(self.device.ordinal, address, dtype, shape.to_vec(), owner) }
@@ -239,8 +241,9 @@ impl Gpu {
             let (to, from) = (tensor.address(), values.as_ptr().cast());
             // SAFETY: the sizes agree. A caller's memory might be pinned, and so be read later; ours is pageable,
             // which the driver has staged when it returns.
-            self.device
-                .call(|driver| unsafe { (driver.cuMemcpyHtoDAsync_v2)(to, from, tensor.bytes(), self.stream as _) })?;
+            let work =
+                |driver: &Driver| unsafe { (driver.cuMemcpyHtoDAsync_v2)(to, from, tensor.bytes(), self.stream as _) };
+            self.device.call(work)?;
         }
         Ok(tensor)
     }
@@ -257,8 +260,9 @@ impl Gpu {
     pub(crate) fn ones(&self, len: usize) -> Result<Tensor> {
         let (tensor, stream) = (self.temporary(&[len], DType::F32)?, self.stream as _);
         // SAFETY: the range is the tensor.
-        self.device
-            .call(|driver| unsafe { (driver.cuMemsetD32Async)(tensor.address(), 1f32.to_bits(), len, stream) })?;
+        let work =
+            |driver: &Driver| unsafe { (driver.cuMemsetD32Async)(tensor.address(), 1f32.to_bits(), len, stream) };
+        self.device.call(work)?;
         Ok(tensor)
     }
 
@@ -285,8 +289,10 @@ impl Gpu {
         }
         let [pitch, bytes] = [out.stride, columns].map(|count| count * size_of::<f32>());
         // SAFETY: those are the rows of `out`, which the caller vouches for.
-        self.device
-            .call(|driver| unsafe { (driver.cuMemsetD2D8Async)(out.address, pitch, 0, bytes, rows, self.stream as _) })
+        let work = |driver: &Driver| unsafe {
+            (driver.cuMemsetD2D8Async)(out.address, pitch, 0, bytes, rows, self.stream as _)
+        };
+        self.device.call(work)
     }
 
     /// Returns false if a cooperative grid cannot be resident.

@@ -147,10 +147,10 @@ impl<'a> Scan<'a> {
         check_count("gradients of the inputs", wanted.inputs.len(), program.inputs.len())?;
         check_count("gradients of the given", wanted.given.len(), program.given.len())?;
         check_count("gradients of the parameters", wanted.parameters.len(), program.parameters.len())?;
-        let kinds: [(_, fn(usize) -> Serves); 3] =
-            [(&wanted.inputs, Serves::Output), (&wanted.given, Serves::Given), (&wanted.parameters, Serves::Parameter)];
-        let serves =
-            kinds.into_iter().flat_map(|(flags, kind)| (0..flags.len()).filter(|&index| flags[index]).map(kind));
+        let indices = |flags: &[bool]| Vec::from_iter((0..flags.len()).filter(|&index| flags[index])).into_iter();
+        let serves = (indices(&wanted.inputs).map(Serves::Output))
+            .chain(indices(&wanted.given).map(Serves::Given))
+            .chain(indices(&wanted.parameters).map(Serves::Parameter));
         let plan = self.plans.get(Purpose::Derivative(serves.collect()), self.types)?;
 
         let run = Run::new(gpu, layout, inputs.resets)?;

@@ -67,7 +67,8 @@ def _layout(call: Call) -> _native.Layout:
     if call.lengths is None:
         return _layouts.of_call(call)
     first, second, _ = call.x.shape
-    return _native.Layout.padded_by_tensor(first, second, bool(call.batch_first), call.lengths) or _layouts.of_call(call)
+    direct = _native.Layout.padded_by_tensor(first, second, bool(call.batch_first), call.lengths)
+    return direct or _layouts.of_call(call)
 
 
 def _in_order_of_rank(call: Call, packed: PackedSequence, records: bool) -> list[Tensor]:

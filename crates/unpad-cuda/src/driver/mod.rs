@@ -20,7 +20,8 @@ use unpad_model::refuse;
 
 use self::blas::Blas;
 pub(crate) use self::blas::{Operand, Product};
-use self::libraries::{Driver, MAJORS, Nvrtc};
+pub(crate) use self::libraries::Driver;
+use self::libraries::{MAJORS, Nvrtc};
 use crate::Paths;
 use crate::kernel::{Address, Function, Grid, Module, PLAIN_SHARED_BYTES, THREADS};
 
