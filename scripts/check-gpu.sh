@@ -4,7 +4,8 @@
 #     scripts/check-gpu.sh WHEEL [FOLDER FOR THE LOGS]
 #
 # It needs NumPy and a CUDA build of PyTorch in $PYTHON (default python3), and compute-sanitizer on the path or in
-# $CUDA_HOME/bin. It installs nothing. Every stage runs, whatever became of the others.
+# $CUDA_HOME/bin. The races also need a C compiler. It installs nothing.
+# Every stage runs, whatever became of the others.
 set -euo pipefail
 
 wheel=${1:?usage: $0 WHEEL [FOLDER FOR THE LOGS]}

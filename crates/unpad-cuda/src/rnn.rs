@@ -33,39 +33,40 @@ pub struct Weights {
     pub bias_hh: Option<Tensor>,
     /// `[P, H]`: an LSTM's projection.
     pub weight_hr: Option<Tensor>,
-    /// `[3 * H]`: an LSTM's peepholes.
-    pub peepholes: Option<Tensor>,
 }
 
 impl Weights {
     /// A forward direction with no bias. Set the other fields afterwards.
     pub fn new(cell: Cell, weight_ih: Tensor, weight_hh: Tensor) -> Self {
-        Self {
-            cell,
-            reverse: false,
-            weight_ih,
-            weight_hh,
-            bias_ih: None,
-            bias_hh: None,
-            weight_hr: None,
-            peepholes: None,
-        }
+        Self { cell, reverse: false, weight_ih, weight_hh, bias_ih: None, bias_hh: None, weight_hr: None }
     }
+}
 
+/// [`Weights`], and what only a [`Stack`] can bring.
+#[derive(Debug)]
+struct Direction {
+    weights: Weights,
+    /// `[3 * H]`, of an LSTM.
+    peepholes: Option<Tensor>,
+}
+
+impl Direction {
     fn options(&self) -> [Option<&Tensor>; 4] {
-        [&self.bias_ih, &self.bias_hh, &self.weight_hr, &self.peepholes].map(Option::as_ref)
+        let Weights { bias_ih, bias_hh, weight_hr, .. } = &self.weights;
+        [bias_ih, bias_hh, weight_hr, &self.peepholes].map(Option::as_ref)
     }
 
     /// In the order of its program's parameters.
     fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.weight_ih, &self.weight_hh].into_iter().chain(self.options().into_iter().flatten())
+        [&self.weights.weight_ih, &self.weights.weight_hh].into_iter().chain(self.options().into_iter().flatten())
     }
 
     fn shapes(&self) -> shapes::Direction<'_> {
+        let Weights { cell, reverse, ref weight_ih, ref weight_hh, .. } = self.weights;
         shapes::Direction {
-            cell: self.cell,
-            reverse: self.reverse,
-            matrices: [self.weight_ih.shape(), self.weight_hh.shape()],
+            cell,
+            reverse,
+            matrices: [weight_ih.shape(), weight_hh.shape()],
             options: self.options().map(|tensor| tensor.map(Tensor::shape)),
         }
     }
@@ -92,7 +93,7 @@ impl State {
 #[derive(Debug)]
 pub struct Rnn {
     /// `[layers * directions]`
-    weights: Vec<(Weights, Arc<Plan>)>,
+    weights: Vec<(Direction, Arc<Plan>)>,
     directions: usize,
     /// That of the first direction. All have its states.
     first: Signature,
@@ -118,7 +119,7 @@ impl Rnn {
         }
         let copy = |weights: &unpad::Weights<T>| {
             let vector = |array: &Option<_>| array.as_ref().map(|array| upload(gpu, array, dtype)).transpose();
-            Ok(Weights {
+            let uploaded = Weights {
                 cell: weights.cell,
                 reverse: weights.reverse,
                 weight_ih: upload(gpu, &weights.weight_ih, dtype)?,
@@ -126,10 +127,10 @@ impl Rnn {
                 bias_ih: vector(&weights.bias_ih)?,
                 bias_hh: vector(&weights.bias_hh)?,
                 weight_hr: weights.weight_hr.as_ref().map(|matrix| upload(gpu, matrix, dtype)).transpose()?,
-                peepholes: vector(&weights.peepholes)?,
-            })
+            };
+            Ok(Direction { weights: uploaded, peepholes: vector(&weights.peepholes)? })
         };
-        let rnn = Self::from_weights(gpu, stack.weights().iter().map(copy).collect::<Result<_>>()?)?;
+        let rnn = Self::from_directions(gpu, stack.weights().iter().map(copy).collect::<Result<_>>()?)?;
         let starts_from_zeros =
             stack.initial_state(1).is_ok_and(|state| state.h.iter().chain(state.c.iter().flatten()).all(T::is_zero));
         Ok(Self { origin: (!starts_from_zeros).then(|| stack.cast()).transpose()?, ..rnn })
@@ -137,10 +138,14 @@ impl Rnn {
 
     /// From weights that are on the device already, `[layers * directions]`, by the rules of [`Stack::new`].
     pub fn from_weights(gpu: &Gpu, weights: Vec<Weights>) -> Result<Self> {
-        let shapes = Vec::from_iter(weights.iter().map(Weights::shapes));
+        Self::from_directions(gpu, weights.into_iter().map(|weights| Direction { weights, peepholes: None }).collect())
+    }
+
+    fn from_directions(gpu: &Gpu, weights: Vec<Direction>) -> Result<Self> {
+        let shapes = Vec::from_iter(weights.iter().map(Direction::shapes));
         let directions = check_stack(&shapes, &key)?;
-        let (first, dtype) = (shapes[0].signature(), weights[0].weight_hh.dtype());
-        let plan = |(index, one): (usize, &Weights)| {
+        let (first, dtype) = (shapes[0].signature(), weights[0].weights.weight_hh.dtype());
+        let plan = |(index, one): (usize, &Direction)| {
             let signature = shapes[index].signature();
             for (tensor, (field, ..)) in one.tensors().zip(signature.parameters()) {
                 let name = std::fmt::from_fn(|f| f.write_str(&key(field, index / directions, index % directions == 1)));
@@ -168,7 +173,7 @@ impl Rnn {
         let dtype = self.weights[0].1.dtype;
         let shape = |width| [count, layout.batch(), width];
         let shapes = (shape(width), self.first.states().nth(1).map(|(_, width)| shape(width)));
-        gpu.expect_here("the layer", &self.weights[0].0.weight_hh)?;
+        gpu.expect_here("the layer", &self.weights[0].0.weights.weight_hh)?;
         let stored = if state.is_none() { self.stored_state(gpu, layout.batch())? } else { None };
         let state = state.or(stored.as_ref());
         if let Some(state) = state {
@@ -182,9 +187,9 @@ impl Rnn {
         let last = State { h: gpu.allocate(&shapes.0, DType::F32)?, c };
         for (layer, weights) in self.weights.chunks(directions).enumerate() {
             let output = run.output(directions * width, dtype)?;
-            let mut sweeps = Vec::from_iter(weights.iter().enumerate().map(|(side, (weights, plan))| {
-                let mut sweep = Sweep::new(plan, weights.reverse, false);
-                sweep.parameters(weights.tensors()).inputs([below.tensor()]).output(0, &output, side * width);
+            let mut sweeps = Vec::from_iter(weights.iter().enumerate().map(|(side, (direction, plan))| {
+                let mut sweep = Sweep::new(plan, direction.weights.reverse, false);
+                sweep.parameters(direction.tensors()).inputs([below.tensor()]).output(0, &output, side * width);
                 let own = |part: &Tensor| part.address() + (part.bytes() / count * (layer * directions + side)) as u64;
                 for (index, part) in last.parts().enumerate() {
                     sweep.state(index, state.and_then(|state| state.parts().nth(index)).map_or(0, own), own(part));
