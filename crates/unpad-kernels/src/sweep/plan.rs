@@ -20,6 +20,8 @@ use crate::{Context, Direction, Real, Schedule};
 
 const MAX_GROUPS: usize = 64;
 const SHORT_CHUNK: usize = 48;
+/// What the slots of a long chunk may take, if half of the weights is less.
+const SLOT_BYTES: f64 = (2 << 20) as f64;
 /// The rows that a spare group must keep, over at least so many steps, for its tiles to stay full. Guesses.
 const MIN_SPARE_ROWS: usize = 30;
 const MIN_SPARE_STEPS: usize = 16;
@@ -111,6 +113,8 @@ struct Load {
     each_chunk: f64,
     /// Bytes that each group handles once, in a copy of its own.
     each_group: f64,
+    /// Bytes of slots for each token.
+    slots: f64,
     /// Meetings of the slices in a step.
     barriers: f64,
     /// Lines that the slices exchange for each token.
@@ -127,13 +131,15 @@ struct Rates {
     once: f64,
     /// The weights stay in the cache.
     is_resident: bool,
+    /// The most tokens in a chunk.
+    chunk: usize,
 }
 
 impl Load {
     fn of<T: Real>(direction: &Direction<T>, is_folded: bool) -> Self {
         let pass = direction.pass();
         let lines = |width: usize| width.div_ceil(lanes::<T>());
-        let mut load = Self { setup: STEP_CYCLES, ..Self::default() };
+        let mut load = Self { setup: STEP_CYCLES, slots: (pass.slots * size_of::<T>()) as f64, ..Self::default() };
         for (stage, phase) in pass.phases().filter(|&(stage, _)| !is_folded || stage != Stage::Before) {
             load.arithmetic += phase.map.instructions.iter().map(products_like).sum::<usize>() as f64;
             for product in &phase.products {
@@ -171,7 +177,11 @@ impl Load {
         let reading =
             |bytes: f64| bytes.min(cache) / L2_BYTES_PER_CYCLE + (bytes - cache).max(0.0) / L3_BYTES_PER_CYCLE;
         let meeting = if slices > 1 { 1.0 } else { 0.0 };
+        // Weights that stay in the cache need no hoisting, and a short chunk keeps the gates there too.
+        let long_chunk = ((self.each_step + self.each_chunk) / 2.0).max(SLOT_BYTES) / self.slots;
+        let chunk = if is_resident { SHORT_CHUNK } else { (long_chunk as usize).clamp(SHORT_CHUNK, MAX_CHUNK) };
         Rates {
+            chunk,
             token: part * self.arithmetic + meeting * self.exchanged * EXCHANGE_CYCLES,
             step: self.setup + reading(each_step) + meeting * self.barriers * BARRIER_CYCLES,
             once: reading(each_chunk) + part * self.each_group / L3_BYTES_PER_CYCLE,
@@ -233,8 +243,7 @@ impl Plan {
     ///
     /// Sequences of like length stay together, so that only the first group has a long tail of few rows.
     fn split(schedule: &Schedule, rates: Rates, groups: usize, slices: usize) -> (Self, f64) {
-        // Weights that stay in the cache need no hoisting, and a short chunk keeps the gates there too.
-        let chunk = if rates.is_resident { SHORT_CHUNK } else { MAX_CHUNK }.min(schedule.tokens()).max(1);
+        let chunk = rates.chunk.min(schedule.tokens()).max(1);
         let mut plan = Self { threads: 1, groups: 0, slices, chunk, cycles: 0, bounds: [0; MAX_GROUPS + 1] };
         let length = |rank| if rank < schedule.batch() { schedule.length(rank) } else { 0 };
         let time = |first, tokens: f64| rates.once + rates.step * length(first) as f64 + rates.token * tokens;
