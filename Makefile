@@ -172,7 +172,7 @@ api: api-now
 	cp target/api/* api
 
 api-now: .venv/.dev build
-	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps -p unpad -p unpad-cuda
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps -p unpad-model -p unpad-formats -p unpad -p unpad-cuda
 	mkdir -p target/api
 	$(BIN)/python scripts/rust_api.py target/doc/unpad target/doc/unpad_cuda > target/api/rust.txt
 	$(BIN)/python scripts/python_api.py > target/api/python.txt

@@ -41,7 +41,9 @@ def describe(path: str, value: Any) -> Iterator[str]:
 
 
 def main() -> None:
-    modules = [module.name for module in pkgutil.walk_packages(unpad.__path__, "unpad.") if "._" not in module.name]
+    names = (module.name for module in pkgutil.iter_modules(unpad.__path__, "unpad."))
+    # The provider's library lies in the package, but is no module.
+    modules = [name for name in names if "._" not in name and name != "unpad.libunpad_ort"]
     for module in map(importlib.import_module, ["unpad", *sorted(modules)]):
         for name in sorted(module.__all__):
             print(*describe(f"{module.__name__}.{name}", getattr(module, name)), sep="\n")

@@ -1,6 +1,6 @@
 """Prints the public API of crates, given their folders of rustdoc's HTML.
 
-Unlike rustdoc's JSON, the HTML is there on stable Rust, and it spells out items that come from another crate.
+Unlike rustdoc's JSON, the HTML is there on stable Rust. The `HOMES` must be documented beside them.
 """
 
 import html
@@ -11,6 +11,8 @@ from pathlib import Path
 
 # The automatic traits that are promised. Compilers differ in which others they list.
 AUTOMATIC = re.compile(r" !?(Send|Sync) for ")
+# Where the items are defined that the stable crates only publish.
+HOMES = ("unpad_model", "unpad_formats")
 
 
 def plain(markup: str) -> str:
@@ -39,13 +41,22 @@ def declarations(page: str) -> Iterator[str]:
     yield from sorted(lines)
 
 
+def page_of(crate: Path, link: str) -> str:
+    """That in the crate which defines the item, where it is written as in the source."""
+    own = (crate / link).read_text("utf-8")
+    if f'href="../src/{crate.name}/' in own.partition("item-decl")[0]:
+        return own
+    pages = (path.read_text("utf-8") for home in HOMES for path in crate.with_name(home).rglob(link))
+    return next(page for page in pages if "item-decl" in page)
+
+
 def main() -> None:
     for crate in map(Path, sys.argv[1:]):
         for markup in re.findall(r'id="reexport\..*?<code>(.*?)</code>', (crate / "index.html").read_text("utf-8")):
             print(f"{crate.name}: {plain(markup)}")
         index = (crate / "all.html").read_text("utf-8")
         for name, link in sorted((n, link) for link, n in re.findall(r'<li><a href="([^"#]+)">(.*?)</a></li>', index)):
-            print(f"{crate.name}::{name}", *declarations((crate / link).read_text("utf-8")), sep="\n    ")
+            print(f"{crate.name}::{name}", *declarations(page_of(crate, link)), sep="\n    ")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ use unpad_model::{Activation, Cell, Result};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LayerInfo {
-    /// What [`Rnn::load`](crate::Rnn::load) takes: the prefix of its keys, or the name of its first ONNX node.
+    /// What `Rnn::load` takes: the prefix of its keys, or the name of its first ONNX node.
     pub name: String,
     /// `"lstm"`, `"gru"`, `"rnn"`, or `"program"` for a cell of the user's own.
     pub cell: &'static str,

@@ -33,10 +33,10 @@ pub enum Activation {
 
 impl Activation {
     /// `x`, unchanged.
-    pub const IDENTITY: Self = Self::Affine { alpha: 1.0, beta: 0.0 };
+    pub const IDENTITY: Activation = Self::Affine { alpha: 1.0, beta: 0.0 };
 
     /// The activation that NNAPI and TFLite give this code: 0 none, 1 relu, 2 relu1, 3 relu6, 4 tanh, 6 sigmoid.
-    pub fn from_nnapi(code: i64) -> Option<Self> {
+    pub fn from_nnapi(code: i64) -> Option<Activation> {
         match code {
             0 => Some(Self::IDENTITY),
             1 => Some(Self::Relu),

@@ -16,17 +16,17 @@ pub enum Cell {
 
 impl Cell {
     /// PyTorch's LSTM.
-    pub fn lstm() -> Self {
+    pub fn lstm() -> Cell {
         Self::Lstm(Lstm::default())
     }
 
     /// PyTorch's GRU.
-    pub fn gru() -> Self {
+    pub fn gru() -> Cell {
         Self::Gru(Gru::default())
     }
 
     /// The one-gate cell with this activation.
-    pub fn simple(activation: Activation) -> Self {
+    pub fn simple(activation: Activation) -> Cell {
         Self::Simple(Simple { activation, clip: None })
     }
 
