@@ -7,7 +7,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::pack::{CONVERTED_PAIRS, PAIRS, Pack, pack};
+use super::pack::{PAIRS, Pack, pack};
 use super::staging::{Tiling, room_for};
 use super::{DEPTH, Elements, Panels, Product, Right, Stored, Unpacked, blocks, lanes, share};
 use crate::buffer::LINE;
@@ -69,7 +69,7 @@ impl Bf16Kernel {
             speed: 2,
             round: round::<V, true>,
             tiling: Tiling {
-                pack: pack::<V, CONVERTED_PAIRS>,
+                pack: pack::<V, { super::pack::CONVERTED_PAIRS }>,
                 stored: Stored::Bf16,
                 per_element: 2,
                 multiply: blocks::multiply::<V, true>,
