@@ -71,7 +71,7 @@ impl Streams {
         &mut self,
         py: Python,
         ids: Integers,
-        indices: PyReadonlyArrayDyn<i64>,
+        x: PyReadonlyArrayDyn<i64>,
         layout: &Layout,
         reset: Option<PyReadonlyArrayDyn<bool>>,
         output: AnyArray,
@@ -79,7 +79,7 @@ impl Streams {
         let ids = stream_ids(&ids)?;
         either!(&mut self.0, streams => {
             let mut output = write(&output)?;
-            let (indices, output) = (batch(&indices, &layout.0, &reset), output.as_array_mut());
+            let (indices, output) = (batch(&x, &layout.0, &reset), output.as_array_mut());
             released(py, || streams.advance_indices(&ids, indices, output))
         })
     }
