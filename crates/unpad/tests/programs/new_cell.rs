@@ -38,6 +38,23 @@ fn its_bits_depend_neither_on_the_batch_nor_on_the_threads() {
     }
 }
 
+/// Its step has the form of a standard cell's, which runs in registers.
+#[test]
+fn a_plain_cell_may_put_out_any_of_its_values() {
+    for (seed, units) in [2, 8, 16].into_iter().enumerate() {
+        for choice in 0..4 {
+            let cell = ProgramBuilder::new();
+            let (x, h) = (cell.input("x", 3), cell.state("h", units));
+            let from_input = x.linear(&cell.matrix("w", units, 3)) + cell.vector("b", units);
+            let sum = from_input + h.linear(&cell.matrix("u", units, units));
+            cell.update(h, sum.tanh());
+            cell.output("y", [sum, h, from_input, cell.concat(&[sum.tanh(), sum])][choice]);
+            let dice = &mut dice(seed as u64);
+            Trial::new(&cell.finish().unwrap(), &[40], dice).assert_right(dice);
+        }
+    }
+}
+
 #[test]
 fn it_is_a_layer_like_any_other() {
     let mut trial = Trial { reverse: false, ..Trial::new(&new_cell(3, 20), &[5], &mut dice(0)) };

@@ -125,11 +125,12 @@ unsafe fn steps<V: Vector, const KIND: usize, const WIDTH: usize>(walk: &Walk<V:
     let (inputs, outputs) = (walk.input.track(schedule, rank, reverse), walk.output.track(schedule, rank, reverse));
     let [previous, sheet] =
         [0, 1].map(|later| sheets.wrapping_add((walk.steps.start + later) % 2 * SHEET_ROWS * stride));
+    let keeps_all = tape_stride > 0 || stores.iter().any(|(term, _)| matches!(term, Term::Sum(_)));
     V::enabled(
         #[inline(always)]
         // SAFETY: the caller's promise. A sheet's rows are whole vectors, and a store to the caller's ends with the units.
         move || unsafe {
-            let mut step = Step { alone, weights, input: weights, previous, sheet, keeps_all: tape_stride > 0 };
+            let mut step = Step { alone, weights, input: weights, previous, sheet, keeps_all };
             for index in walk.steps.clone() {
                 if walk.resets.as_ref().is_some_and(|marks| is_reset(marks, schedule, reverse, rank, index)) {
                     step.previous.write_bytes(0, MOST_STATES * stride);
