@@ -56,7 +56,7 @@ impl ProgramBuilder {
     /// A parameter of shape `[rows, columns]`, for [`Row::linear`].
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Matrix {
         let parameter = self.parameter(name, vec![rows, columns]);
-        Matrix(Block { parameter, rows: 0..rows, columns: 0..columns, transposed: true })
+        self.nodes.matrix(Block { parameter, rows: 0..rows, columns: 0..columns, transposed: true })
     }
 
     fn parameter(&self, name: &str, shape: Vec<usize>) -> usize {

@@ -94,7 +94,9 @@ fn fits(program: &Description, node: &Node, widths: &[usize]) -> Result<(), &'st
         (Op::Vector(index), []) => need(shape(*index) == [width], "must be as declared"),
         (Op::Constant(_) | Op::Seed(_), []) => Ok(()),
         (Op::Product(block), [left]) => {
-            let &[rows, columns] = shape(block.parameter) else { return Err("needs a parameter of rank 2") };
+            let &[rows, columns] = shape(block.parameter) else {
+                return Err("needs a parameter of rank 2, of the same program");
+            };
             let is_within = |range: &std::ops::Range<usize>, size| range.start <= range.end && range.end <= size;
             need(is_within(&block.rows, rows) && is_within(&block.columns, columns), "lies outside its matrix")?;
             need(block.depth() == *left && block.width() == width, "must fit the shape of its matrix")

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::{Add, Div, Mul, Neg, Range, Sub};
+use std::sync::Arc;
 
 use super::{Block, Body, Function, Node, Op, Value};
 use crate::Activation;
@@ -15,6 +16,8 @@ use crate::Activation;
 pub(crate) struct Nodes {
     list: RefCell<Vec<Node>>,
     known: RefCell<HashMap<Node, Value>>,
+    /// Shared with its matrices.
+    identity: Arc<()>,
 }
 
 impl Nodes {
@@ -32,6 +35,10 @@ impl Nodes {
     /// A row of another list is no value of this one.
     pub fn value_of(&self, row: Row) -> Value {
         if std::ptr::eq(row.nodes, self) { row.value } else { Value::MAX }
+    }
+
+    pub fn matrix(&self, block: Block) -> Matrix {
+        Matrix { block, owner: self.identity.clone() }
     }
 
     pub fn constant(&self, value: f64, width: usize) -> Row<'_> {
@@ -77,15 +84,19 @@ pub struct Row<'b> {
 
 /// A parameter of shape `[rows, columns]` in a program that is being built, or some of its rows.
 #[derive(Clone, Debug)]
-pub struct Matrix(pub(crate) Block);
+pub struct Matrix {
+    block: Block,
+    owner: Arc<()>,
+}
 
 impl Matrix {
     /// These of its rows.
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        let Range { start, end } = self.0.rows;
+        let Range { start, end } = self.block.rows;
         // Rows that it does not have must not become those of the whole parameter.
         let end = if rows.end <= end.saturating_sub(start) { start + rows.end } else { usize::MAX };
-        Self(Block { rows: start.saturating_add(rows.start)..end, ..self.0.clone() })
+        let block = Block { rows: start.saturating_add(rows.start)..end, ..self.block.clone() };
+        Self { block, owner: self.owner.clone() }
     }
 }
 
@@ -97,7 +108,10 @@ impl<'b> Row<'b> {
 
     /// Its product with the transpose of `matrix`, `[width of the result, width]`, as in a linear layer.
     pub fn linear(self, matrix: &Matrix) -> Self {
-        self.times(matrix.0.clone())
+        // A matrix of another program is no parameter of this one.
+        let is_own = Arc::ptr_eq(&matrix.owner, &self.nodes.identity);
+        let parameter = if is_own { matrix.block.parameter } else { usize::MAX };
+        self.times(Block { parameter, ..matrix.block.clone() })
     }
 
     /// These of its columns.

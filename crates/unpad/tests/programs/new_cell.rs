@@ -110,7 +110,7 @@ fn it_prints_its_equations() {
 #[test]
 fn a_cell_that_makes_no_sense_is_refused_by_its_operation() {
     type Write = fn(&ProgramBuilder);
-    let cases: [(Write, &str); 7] = [
+    let cases: [(Write, &str); 8] = [
         (|cell| cell.output("y", cell.input("x", 2) + cell.input("z", 3)), "v2 = x + z"),
         (|cell| cell.output("y", cell.input("x", 2).linear(&cell.matrix("w", 3, 4))), "x · wᵀ"),
         (|cell| cell.output("y", cell.input("x", 5).chunks::<2>()[1]), "x[3..6]"),
@@ -118,6 +118,13 @@ fn a_cell_that_makes_no_sense_is_refused_by_its_operation() {
         (|cell| cell.output("y", cell.state("h", 2)), "the state h is updated 0 times"),
         (|cell| cell.update(cell.state("h", 2), cell.input("x", 3)), "the state h has width 2"),
         (|cell| cell.output("y", ProgramBuilder::new().input("x", 2)), "not a value of the same step"),
+        (
+            |cell| {
+                let [_, foreign] = [cell, &ProgramBuilder::new()].map(|owner| owner.matrix("w", 2, 2));
+                cell.output("y", cell.input("x", 2).linear(&foreign));
+            },
+            "of the same program",
+        ),
     ];
     for (write, cause) in cases {
         let cell = ProgramBuilder::new();
