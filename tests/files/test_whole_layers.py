@@ -124,6 +124,26 @@ def test_weight_drop_gives_the_raw_weights(holder, keeps_dropped):
         assert_holds(load(), module)
 
 
+@pytest.mark.parametrize("key", ["drop.weight_hh_l0_raw", "other.weight_hh_l0_raw", "drop.rnn.lora_A.weight_hh_l0"])
+def test_an_array_that_may_replace_a_weight_is_refused(key):
+    state = {f"drop.rnn.{name}": value for name, value in nn.LSTM(3, 4).state_dict().items()}
+    for load in ways_to_load(state | {key: torch.ones(16, 4)}, "drop.rnn"):
+        with pytest.raises(ValueError, match=f"{key} may change drop.rnn.weight_hh_l0"):
+            load()
+
+
+def test_tied_weights_that_safetensors_left_out_are_missed(path):
+    module = nn.GRU(4, 4, 2, bias=False)
+    module.weight_ih_l1, module.weight_hh_l1 = module.weight_ih_l0, module.weight_hh_l0
+    safetensors.torch.save_model(module, str(path))
+    with pytest.raises(ValueError, match="weight_ih_l1: it was left out"):
+        unpad.Rnn.load(path)
+
+    module = nn.GRU(3, 4)
+    safetensors.torch.save_model(nn.ModuleDict({"rnn": module, "same": module}), str(path))
+    assert_holds(unpad.Rnn.load(path), module)
+
+
 def unknown_function(module):
     for name in ["bias_ih_l0", "bias_hh_l0"]:
         parametrize.register_parametrization(module, name, nn.Tanh())
@@ -255,6 +275,14 @@ def test_the_index_or_any_shard_gives_the_whole_stack(tmp_path, write):
         for source in [files.index, files.first, opened]:
             assert_holds(unpad.Rnn.load(source, "rnn"), files.model.rnn)
     assert_holds(unpad.Rnn.load(files.second), files.model.rnn)
+
+
+@pytest.mark.parametrize("name", ["index.json", "model-index.json"])
+def test_an_index_under_another_name(tmp_path, name):
+    files = Sharded(tmp_path, names="part {}")
+    files.index.rename(tmp_path / name)
+    (tmp_path / "a_file_index.json").write_text(json.dumps([files.first.name]))
+    assert_holds(unpad.Rnn.load(files.first, "rnn"), files.model.rnn)
 
 
 def test_an_index_saved_on_windows(tmp_path):

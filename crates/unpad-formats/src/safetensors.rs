@@ -1,11 +1,14 @@
 //! Reads the safetensors container.
 
+use std::collections::HashSet;
+
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use crate::keyed::Container;
 use crate::number::{Number, Tensor, not_floats};
 use crate::source::{Budget, Source};
+use crate::state_dict::looks_recurrent;
 use unpad_model::Result;
 use unpad_model::error::refuse;
 
@@ -47,12 +50,27 @@ impl Container for Safetensors<'_> {
         "safetensors"
     }
 
+    /// Of tied weights, `save_model` stores one, and names the others in the metadata. Those count where their module
+    /// has stored keys too, since it would pass for a smaller stack.
     fn keys(&self) -> Vec<String> {
-        self.header.offset_keys()
+        fn module(key: &str) -> &str {
+            key.rsplit_once('.').map_or("", |(module, _)| module)
+        }
+        let stored = self.header.offset_keys();
+        let modules = HashSet::<_>::from_iter(stored.iter().filter(|key| looks_recurrent(key)).map(|key| module(key)));
+        let tied = self.header.metadata().iter().flatten().filter(|(key, kept)| {
+            looks_recurrent(key) && modules.contains(module(key)) && self.header.info(kept).is_some()
+        });
+        stored.iter().chain(tied.map(|(key, _)| key)).cloned().collect()
     }
 
     fn tensor(&mut self, key: &str) -> Result<Tensor> {
-        let Some(info) = self.header.info(key) else { refuse!(Format, "it is missing from the file.") };
+        let Some(info) = self.header.info(key) else {
+            match self.metadata(key) {
+                Some(kept) => refuse!(Weights, "it was left out, as some view of {kept}. Save a copy of each weight."),
+                None => refuse!(Format, "it is missing from the file."),
+            }
+        };
         let number = match info.dtype {
             Dtype::F16 => Number::F16,
             Dtype::BF16 => Number::Bf16,

@@ -120,7 +120,7 @@ impl<'a> Shards<'a> {
     /// Adds the shards that go with the file called `own` in `folder`: by an index, or else by their names.
     fn add_fellows(&mut self, folder: &Path, own: &str) -> Result<()> {
         let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_index = |path: &PathBuf| file_name(path).contains(".index.") && file_name(path).ends_with(".json");
+        let is_index = |path: &PathBuf| file_name(path).contains("index") && file_name(path).ends_with(".json");
         let is_fellow = |path: &PathBuf| family(own).is_some() && family(file_name(path)) == family(own);
         let (mut indices, mut fellows): (Vec<_>, Vec<_>) =
             entries.filter(|path| is_index(path) || is_fellow(path)).partition(is_index);
@@ -129,15 +129,13 @@ impl<'a> Shards<'a> {
         for path in indices {
             let Ok(text) = Source::open(&path).and_then(Index::text) else { continue };
             let blame = |error| within(format_args!("its index {}", file_name(&path)), error);
+            let may_list_own =
+                || family(own).is_some() || !own.is_empty() && String::from_utf8_lossy(&text).contains(own);
             match Index::parse(&text) {
                 Ok(index) if index.weight_map.values().any(|shard| file_name(shard.as_ref()) == own) => {
                     return self.add_index(&index, Some(&path), Some(own)).map_err(blame);
                 }
-                Err(error)
-                    if family(own).is_some() || !own.is_empty() && String::from_utf8_lossy(&text).contains(own) =>
-                {
-                    return Err(blame(error));
-                }
+                Err(error) if file_name(&path).contains(".index.") && may_list_own() => return Err(blame(error)),
                 _ => {}
             }
         }

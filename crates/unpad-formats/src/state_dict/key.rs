@@ -120,6 +120,11 @@ impl Key {
         &self.name[..self.prefix_len]
     }
 
+    /// Whether it is what weight drop keeps of a parameter.
+    pub fn is_raw(&self) -> bool {
+        self.name.ends_with("_raw")
+    }
+
     /// Its name within its module.
     pub fn local(&self) -> &str {
         &self.name[self.prefix_len..]

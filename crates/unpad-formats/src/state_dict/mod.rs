@@ -172,11 +172,31 @@ impl<'m> Module<'m> {
                 stack.push(weights);
             }
         }
+        self.check_nothing_changes_it()?;
         self.check_nothing_is_left_out(stack[0].weight_hh.nrows(), read)?;
         Layers::named(stack, &|field, layer, second| match last_layer {
             Some(_) => format!("{}{}", self.prefix, unpad_model::weights::key(field, layer, second)),
             None => format!("{}{field}", self.prefix),
         })
+    }
+
+    /// Refuses an array that has no module of its own, and may be what one of this one's parameters is really made of:
+    /// a raw weight anywhere, or an array of the same name in a submodule, as an adapter has.
+    fn check_nothing_changes_it(&self) -> Result<()> {
+        for key in self.all.fragments(self.prefix, 1).filter(|key| key.is_source) {
+            let Some((&parameter, recipe)) = key.parameter.and_then(|own| self.recipes.get_key_value(&own)) else {
+                continue;
+            };
+            let is_unused_raw = key.is_raw() && !matches!(recipe, Recipe::Undropped { .. });
+            if is_unused_raw || key.prefix().starts_with(self.prefix) {
+                let (name, own) = (&key.name, self.name(parameter));
+                refuse!(
+                    Weights,
+                    "{name} may change {own}, in a way that is not stored. Keep only the weight that is meant."
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Refuses an array that has no module of its own, and could be a part that this one, of `rows` gate rows, lacks.

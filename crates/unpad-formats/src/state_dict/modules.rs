@@ -25,10 +25,9 @@ impl Modules {
             modules.entry(key.prefix().to_owned()).or_default().push(key);
         }
         // fastai's weight drop keeps the raw weights itself, beside the module whose they are.
-        let is_raw = |key: &Key| key.local().ends_with("_raw");
-        let holds_raw = |keys: &[Key]| keys.iter().all(is_raw);
+        let holds_raw = |keys: &[Key]| keys.iter().all(Key::is_raw);
         let wraps =
-            |prefix: &str| modules.get(&format!("{prefix}{WRAPPED}")).is_some_and(|keys| !keys.iter().any(is_raw));
+            |prefix: &str| modules.get(&format!("{prefix}{WRAPPED}")).is_some_and(|keys| !keys.iter().any(Key::is_raw));
         let wrappers = modules.iter().filter(|(prefix, keys)| holds_raw(keys) && wraps(prefix));
         for prefix in Vec::from_iter(wrappers.map(|(prefix, _)| prefix.clone())) {
             let raw = modules.remove(&prefix).unwrap_or_default();
