@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 import unpad
 import unpad.arrow
-from onnx.helper import make_node
+from onnx.helper import make_graph, make_node, make_tensor_value_info
 from torch import nn
 
 X = np.random.default_rng(0).standard_normal((5, 3, 3), np.float32)
@@ -127,12 +127,37 @@ def test_a_state_for_each_sequence_serves_that_batch_alone(layout):
         streams.advance(streams.open(), X[:, 0])
 
 
+def either(first, second):
+    def branch(name):
+        output = make_tensor_value_info(f"chosen {name}", 1, None)
+        return make_graph([make_node("Identity", [name], [output.name])], name, [], [output])
+
+    return make_node("If", ["flag"], ["initial_h"], then_branch=branch(first), else_branch=branch(second))
+
+
+CHOICES = {"flag": np.array(False), "zeros": np.zeros((1, 3, 4), "f"), "ones": np.ones((1, 3, 4), "f")}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        make_node("Sigmoid", ["zeros"], ["initial_h"]),
+        make_node("RandomNormal", [], ["initial_h"], shape=[1, 3, 4]),
+        either("zeros", "ones"),
+    ],
+)
+def test_a_state_that_only_seems_zero_is_asked_for(node):
+    with pytest.raises(ValueError, match="initial state"):
+        unpad.Rnn.from_bytes(gru([node], **CHOICES).SerializeToString())(X)
+
+
 def test_a_state_that_the_caller_or_an_encoder_gives_is_zero_by_default():
     example = {"X": X, "given": X}
     linear = [make_node("MatMul", ["given", "bridge"], ["product"]), make_node("Add", ["product", "b"], ["initial_h"])]
     plain = unpad.Rnn.from_onnx_arrays("GRU", **graphs.weights("GRU"))
     for model in [
         gru([make_node("Identity", ["given"], ["initial_h"])], example),
+        gru([either("given", "zeros")], example, **CHOICES),
         gru(linear, example, bridge=np.ones((3, 4), "f"), b=np.ones(4, "f")),
         gru([make_node("Tanh", ["zeros"], ["initial_h"])], zeros=np.zeros((1, 3, 4), "f")),
     ]:

@@ -32,6 +32,8 @@ pub(super) struct Node<'m> {
     pub attributes: Vec<(&'m str, &'m Attribute)>,
     /// The function call that it is part of, as a prefix for its name.
     pub caller: &'m str,
+    /// For each output of its subgraphs, that value in each of them.
+    pub branches: Vec<Vec<Option<usize>>>,
 }
 
 impl<'m> Node<'m> {
@@ -135,7 +137,13 @@ impl<'m> Builder<'_, 'm> {
         }
     }
 
-    fn add_graph(&mut self, graph: &'m proto::Graph, outer: Option<&Scope<'_, 'm>>, call: &Call<'m>) -> Result<()> {
+    /// Gives the graph's outputs.
+    fn add_graph(
+        &mut self,
+        graph: &'m proto::Graph,
+        outer: Option<&Scope<'_, 'm>>,
+        call: &Call<'m>,
+    ) -> Result<Vec<Option<usize>>> {
         let mut scope = Scope { names: HashMap::new(), outer };
         // Old models list their initializers among their inputs too.
         let inputs = graph.inputs.iter().map(|input| (&input.name, Origin::Unknown));
@@ -148,10 +156,10 @@ impl<'m> Builder<'_, 'm> {
                 self.graph.values[value].declared = info.dims();
             }
         }
-        for output in &graph.outputs {
-            self.resolve(&scope, &output.name)?.inspect(|&value| self.graph.values[value].readers += 1);
-        }
-        Ok(())
+        let outputs =
+            graph.outputs.iter().map(|output| self.resolve(&scope, &output.name)).collect::<Result<Vec<_>>>()?;
+        outputs.iter().flatten().for_each(|&value| self.graph.values[value].readers += 1);
+        Ok(outputs)
     }
 
     fn add_nodes(&mut self, nodes: &'m [proto::Node], scope: &mut Scope<'_, 'm>, call: &Call<'m>) -> Result<()> {
@@ -172,7 +180,7 @@ impl<'m> Builder<'_, 'm> {
                 let given = if own.reference.is_empty() { Some(&own) } else { call.attributes.get(&*own.reference) };
                 attributes.extend(given.map(|&attribute| (&*own.name, attribute)));
             }
-            let node = Node { proto, inputs, attributes, caller: call.name };
+            let node = Node { proto, inputs, attributes, caller: call.name, branches: Vec::new() };
             match self.functions.get(&key) {
                 Some(function) => self.add_call(&node, function, scope, call.depth + 1)?,
                 None => self.add_node(node, scope, call)?,
@@ -181,11 +189,13 @@ impl<'m> Builder<'_, 'm> {
         Ok(())
     }
 
-    fn add_node(&mut self, node: Node<'m>, scope: &Scope<'_, 'm>, call: &Call<'m>) -> Result<()> {
+    fn add_node(&mut self, mut node: Node<'m>, scope: &Scope<'_, 'm>, call: &Call<'m>) -> Result<()> {
         for graph in node.attributes.iter().filter_map(|(_, attribute)| attribute.graph.as_deref()) {
             call.attributes.keys().try_for_each(|name| self.spend(name))?;
             let inner = Call { name: call.name, attributes: call.attributes.clone(), depth: call.depth + 1 };
-            self.add_graph(graph, Some(scope), &inner)?;
+            let outputs = self.add_graph(graph, Some(scope), &inner)?;
+            node.branches.resize(node.branches.len().max(outputs.len()), Vec::new());
+            node.branches.iter_mut().zip(outputs).for_each(|(branches, value)| branches.push(value));
         }
         if node.op() != "Shape" {
             node.inputs.iter().flatten().for_each(|&value| self.graph.values[value].readers += 1);

@@ -20,6 +20,22 @@ const TRIAL_SIZES: [i64; 2] = [2, 3];
 /// The most values that are followed back from one state.
 const MAX_STEPS: usize = 256;
 
+/// Operators whose result is not zero where all of their inputs are.
+const NOT_ZERO: [&str; 12] = [
+    "Cos",
+    "Cosh",
+    "Exp",
+    "EyeLike",
+    "HardSigmoid",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+];
+
 /// One input of one node.
 enum Part {
     Zero,
@@ -90,12 +106,13 @@ fn part(value: usize, layer: &Layer, folder: &mut Folder) -> Result<Part> {
     Ok(first.filter(|first| Some(first) == second.as_ref()).map_or(Part::Unknown, Part::Stored))
 }
 
-/// The inputs of `node` whose elements reach its output, and whether they do so as they are or in a sum.
-fn sources<'n>(node: &'n Node) -> (&'n [Option<usize>], bool) {
+/// The values whose elements reach this `output` of `node`, and whether they do so as they are or in a sum.
+fn sources<'n>(node: &'n Node, output: usize) -> (&'n [Option<usize>], bool) {
     let inputs = &node.inputs[..];
     match node.op() {
         "Shape" | "Size" | "ConstantOfShape" => (&[], true),
         "Add" | "Concat" | "Sub" => (inputs, true),
+        "If" => (node.branches.get(output).map_or(&[], Vec::as_slice), true),
         "Where" => (inputs.get(1..).unwrap_or_default(), true),
         "Cast" | "CastLike" | "DequantizeLinear" | "Expand" | "Flatten" | "Gather" | "Identity" | "QuantizeLinear"
         | "Reshape" | "Slice" | "Split" | "Squeeze" | "Tile" | "Transpose" | "Unsqueeze" => {
@@ -112,8 +129,8 @@ fn reads_an_input(value: usize, folder: &mut Folder) -> Result<bool> {
         match folder.graph.values[value].origin {
             Origin::Unknown => return Ok(true),
             Origin::Initializer(_) => {}
-            Origin::Output(node, _) => {
-                let inputs = sources(&folder.graph.nodes[node]).0;
+            Origin::Output(node, output) => {
+                let inputs = sources(&folder.graph.nodes[node], output).0;
                 folder.data.budget.spend(16 * inputs.len() as u64)?;
                 pending.extend(inputs.iter().flatten().filter(|&&input| seen.insert(input)));
             }
@@ -152,14 +169,17 @@ fn trace(state: usize, folder: &mut Folder) -> Result<Part> {
                 found = Part::Given;
                 continue;
             }
-            (Err(_), Origin::Output(node, _)) => {
+            (Err(_), Origin::Output(node, output)) => {
                 let maker = &graph.nodes[node];
-                let (inputs, is_passed_on) = sources(maker);
+                let (inputs, is_passed_on) = sources(maker, output);
                 // What an encoder makes of the input has weights behind it, but is no stored state.
                 if (!is_passed_on || is_linear_layer(maker, folder)) && reads_an_input(value, folder)? {
                     found = Part::Given;
                     pending.extend(stored_factors(maker, folder)?.into_iter().filter(|&factor| seen.insert(factor)));
                     continue;
+                }
+                if NOT_ZERO.contains(&maker.op()) {
+                    return Ok(Part::Unknown);
                 }
                 pending.extend(inputs.iter().flatten().take(MAX_STEPS).filter(|&&input| seen.insert(input)));
                 let fill = maker.attribute("value").filter(|_| maker.op() == "ConstantOfShape");
