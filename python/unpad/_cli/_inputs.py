@@ -141,7 +141,7 @@ def make(declared: Sequence[Input], arguments: argparse.Namespace) -> tuple[Feed
             ranges[name] = (_full_length(name, shapes),) * 2
         low, high = ranges.get(name, (0, 1))
         origins[name] = f"all {low:g}" if low == high else f"random, {low:g} to {high:g}"
-        values: Array
+        values: NDArray[np.number[Any]]
         if dtype.kind != "f":
             values = rng.integers(int(low), int(high), shapes[name], endpoint=True)
         elif name in ranges:
