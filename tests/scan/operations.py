@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 from oracle import normal
 from torch import nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as f
 
 WIDTH = 12
@@ -102,6 +103,24 @@ class Threshold(torch.autograd.Function):
         x, level, gain = ctx.saved_tensors
         slope = gradient * gain / (1 + (x - level) ** 2)
         return slope, -slope.sum(0), (gradient * x).sum() * 0.5
+
+
+class Steep(torch.autograd.Function):
+    """Only its `backward` reads its second input."""
+
+    @staticmethod
+    def forward(ctx, x, steepness):
+        ctx.save_for_backward(x, steepness)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, steepness = ctx.saved_tensors
+        return gradient * (x * (2 * steepness)).sigmoid() * steepness, None
+
+
+class Once(Window):
+    backward = staticmethod(once_differentiable(Window.backward))
 
 
 def positive(a):
@@ -223,6 +242,11 @@ SMOOTH = {
     ),
     "saved output": lambda a, b, w: Squash.apply(Squash.apply(a, w.v), b[:, :1]) + Squash.apply(b, w.u * 2),
     "several outputs": lambda a, b, w: sum(Pair.apply(a, b)[::2]) + Pair.apply(b, a * 2)[0],
+    "read by backward alone": lambda a, b, w: Steep.apply(a, w.s) + Steep.apply(a * 2, w.row) * Steep.apply(a, b),
+    "NumPy's names": lambda a, b, w: torch.stack([a, b], axis=1).cumsum(axis=2).mean(axis=1) / b.var(1, keepdims=True),
+    "three factors": lambda a, b, w: torch.einsum("ij,bi,jo->bo", w.wide, a, w.wide.T) / 4,
+    "cropped": lambda a, b, w: f.pad(a, (2, -2)) + f.pad(b, (-1, 1)) * (torch.numel(a) // len(a)),
+    "new": lambda a, b, w: a * a.new([2.0]) + a.data.new(len(a), WIDTH).fill_(3) + b.new(b.size()).zero_(),
 }
 
 CORNERED = {
@@ -247,6 +271,9 @@ CORNERED = {
     "in place": copied_then_written,
     "surrogate": lambda a, b, w: Spike.apply(a - w.v, 5) * b + Window.apply(b),
     "reversal": lambda a, b, w: Reversal.apply(a * b) + Reversal.apply(a),
+    "once differentiable": lambda a, b, w: Once.apply(a) * b,
+    "quantised weights": lambda a, b, w: a @ Window.apply(w.m) / 4 + b * Spike.apply(w.v * 2, 5) + Once.apply(w.given),
+    "types by name": lambda a, b, w: (a > 0).type(b.type()) * b + (b > 0).type(torch.FloatTensor),
     "summed gradients": lambda a, b, w: Threshold.apply(a, w.v, w.s),
 }
 

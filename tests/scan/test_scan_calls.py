@@ -196,6 +196,41 @@ def test_a_result_that_is_not_used_sends_no_gradient():
     assert gain.grad is None and not logged.requires_grad
 
 
+def test_what_only_rounding_reaches_gets_zeros():
+    w, x = normal(4), normal(3, 2, 4)
+    _, y = scan(lambda _, x: (None, x.sign() + (x * w).round()), None, x, strict=True)
+    assert_same(torch.autograd.grad(y.sum(), [w, x]), [torch.zeros_like(w), torch.zeros_like(x)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_number_is_compared_in_the_type_of_the_tensor(dtype):
+    def step(count, x):
+        return count + 1, (x == 0.1, x > 0.3, x <= 0.7, x < 0.9)
+
+    x = torch.tensor([0.1, 0.3, 0.7, 0.9], dtype=dtype).expand(3, 2, 4)
+    check(step, torch.zeros(2, dtype=torch.long), x, [3, 2])
+
+
+def test_integers_are_divided_as_pytorch_does():
+    periods = torch.tensor([1, 2, -3, 7])
+
+    def step(time, x):
+        at = time[:, None] * x
+        return time + 1, (at % periods, at // periods, at.fmod(periods), at.div(3, rounding_mode="trunc"), time % 2)
+
+    check(step, torch.tensor([-4, 2**40]), torch.randint(-9, 9, (8, 2, 4)), [8, 5], tolerance=0)
+
+
+def test_each_field_of_an_input_may_have_an_embedding():
+    words, tags = nn.Embedding(9, 4).double(), nn.Embedding(3, 4).double()
+    x = torch.cat([torch.randint(9, (5, 3, 1)), torch.randint(3, (5, 3, 2))], 2)
+
+    def step(h, x):
+        return (h * words(x[:, 0]) + tags(x[:, 1:]).sum(1)).tanh(), h
+
+    check(step, normal(3, 4), x, [5, 0, 2], [words.weight, tags.weight])
+
+
 def test_large_integers_are_exact():
     x = normal(5, 5, 3).float()
     check(lambda _, x: (None, torch.where(x > 0, 2**24 + 1, 0)), None, x, LENGTHS)

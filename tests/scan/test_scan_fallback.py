@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from operations import WIDTH, Spike, Squash, Threshold, closed_over
+from operations import WIDTH, Reversal, Spike, Squash, Threshold, closed_over
 from oracle import assert_same, check, gradients, loop, normal, real_steps
 from torch import nn
 from torch.nn import functional as f
@@ -76,6 +76,26 @@ class ScaledByTheBatch(torch.autograd.Function):
         return gradient / (1 + gradient.abs().sum())
 
 
+class Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.new_ones(x.shape)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def written_behind(view):
+    def operation(h):
+        a = h * 2
+        same = view(a)
+        a += 1
+        return same * 2
+
+    return operation
+
+
 # The batch is as large as the width, so that no shape gives a mistake away.
 UNFUSED = [
     ("mean", lambda h: h - h.mean(0)),
@@ -106,6 +126,10 @@ UNFUSED = [
     ("add", lambda h: h.T),
     ("", written_through_a_reshape),
     ("", written_after_detach),
+    ("mul", written_behind(lambda a: torch.einsum("bi->bi", a))),
+    ("mul", written_behind(lambda a: torch.broadcast_tensors(MEMORY[0, 0], a)[1])),
+    ("remainder", lambda h: h % 0.3),
+    ("Function", Replaced.apply),
     ("clamp_", written_without_gradients),
     ("mul_", changed_after_use),
     ("sum|Function", ScaledByTheBatch.apply),
@@ -122,10 +146,26 @@ def test_the_loop_takes_over_with_one_warning(name, operation):
     named = f"({name.replace('__bool__', 'any')}).*test_scan_fallback.py:"
     with pytest.warns(UserWarning, match=f"plain loop: .*{named}") as caught:
         check(step, h, x, [3] * 4, [w], strict=False)
-    # Without gradients, two of them can be fused.
+    # Without gradients, some of them can be fused.
     assert len(caught) in (1, 2) and caught[0].filename.endswith("oracle.py")
     with pytest.raises(RuntimeError, match=f"cannot be fused: .*{named}"):
         scan(step, h, x, strict=True)
+
+
+def hooked(weight):
+    copy = weight * 1
+    if copy.requires_grad:
+        copy.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    return copy
+
+
+@pytest.mark.parametrize(("name", "clipped"), [("not linear", Reversal.apply), ("register_hook", hooked)])
+def test_a_weights_gradient_is_clipped_at_every_step_or_once_as_it_is_written(name, clipped):
+    w, h, x = normal(4, 4), normal(4, 4), normal(3, 4, 4)
+    with pytest.warns(UserWarning, match=name):
+        check(lambda h, x: ((h @ clipped(w).T + x).tanh(), h), h, x, LENGTHS, [w], strict=False)
+    once = clipped(w)
+    check(lambda h, x: ((h @ once.T + x).tanh(), h), h, x, LENGTHS, [w])
 
 
 def test_the_warning_has_the_line_and_a_branch_is_taken_at_every_step():
@@ -181,6 +221,19 @@ def test_other_random_numbers_are_drawn_at_every_step(draw):
     assert len(y.unique()) == 5
 
 
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64, np.random.Philox])
+def test_numpys_generator_is_watched_by_its_public_state_too(kind, monkeypatch):
+    monkeypatch.setattr("unpad.torch._scan.generators._IS_TWISTER_READABLE", False)
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(0))
+    try:
+        scan(lambda h, x: (h, x + 1), None, torch.zeros(5, 2, 1), strict=True)
+        with pytest.warns(UserWarning, match="random"):
+            scan(lambda h, x: (h, x + np.random.rand()), None, torch.zeros(5, 2, 1))
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_a_value_that_is_kept_outside_the_step_says_so():
     kept = []
     scan(lambda h, x: (kept.append(h) or h + x, h), torch.zeros(2, 3), torch.zeros(4, 2, 3), strict=True)
@@ -231,7 +284,7 @@ def test_hooks_on_saved_tensors_do_not_see_the_trace(wrapper):
     w, h, x = closed_over(4), normal(4, WIDTH), normal(3, 4, WIDTH)
 
     def step(h, x):
-        spikes = Spike.apply(h @ w.m.tanh() + x, 5) + Threshold.apply(h, w.v, w.s)
+        spikes = Spike.apply(h @ Spike.apply(w.m, 5).tanh() + x, 5) + Threshold.apply(h, w.v, w.s)
         return Squash.apply(spikes, w.u.exp()), h
 
     leaves, expected = [h, x, *vars(w).values()], loop(step, h, x, real_steps(LENGTHS, 3))
@@ -308,6 +361,12 @@ def test_compile_keeps_the_step_fused():
     assert "unpad::scan" in [event.name for event in profile.events()]
     expected, leaves = module(x, lengths), [x, *module.parameters()]
     assert_same([found, gradients(found, leaves)], [expected, gradients(expected, leaves)])
+
+
+def test_a_step_may_call_what_is_compiled():
+    linear, h, x = nn.Linear(4, 4).double(), normal(4, 4), normal(3, 4, 4)
+    gate = torch.compile(lambda h, x: (linear(h) * linear.bias.exp() + x).tanh(), backend="aot_eager")
+    check(lambda h, x: (gate(h, x), h), h, x, LENGTHS, list(linear.parameters()))
 
 
 def test_export_records_the_loop():

@@ -18,6 +18,7 @@ DRAWS = {
     "dropout": (lambda x: f.dropout(x + 1, 0.2), 1, 0.5),
     "dropout in place": (lambda x: nn.Dropout(0.2, inplace=True)(x + 1), 1, 0.5),
     "dropout of what is closed over": (lambda x: x + torch.dropout(ONES, 0.2, True), 1, 0.5),
+    "alpha dropout": (lambda x: f.alpha_dropout(torch.randn_like(x), 0.3, True), 0, 1),
     "randn_like": (torch.randn_like, 0, 1),
     "randn": (lambda x: torch.randn(x.shape) * 2, 0, 2),
     "rand": (lambda x: torch.rand(len(x), WIDTH, device=x.device), 0.5, math.sqrt(1 / 12)),
@@ -55,6 +56,13 @@ def test_noise_without_a_batch_axis_is_shared_by_the_sequences(form):
     _, y = scan(lambda _, x: (None, x + torch.randn(5)), None, xs, batch_first=form == "batch first", strict=True)
     y = y.data.view(x.shape) if form == "packed" else y.transpose(0, 1) if form == "batch first" else y
     assert (y == y[:, :1]).all() and len(y.unique()) == 6 * 5
+
+
+@pytest.mark.parametrize(("drop", "channel"), [(f.dropout1d, [4]), (f.dropout2d, [2, 2])])
+def test_channels_are_dropped_whole(drop, channel):
+    y = scan(lambda _, x: (None, drop(x, 0.2)), None, torch.ones(STEPS, BATCH, 8, *channel), strict=True)[1].flatten(3)
+    assert (y == y[..., :1]).all() and y.unique().tolist() == [0, 1.25] and abs(y.mean() - 1) < 0.03
+    assert all(y.diff(dim=axis).any() for axis in range(3))
 
 
 def test_a_generator_is_used():

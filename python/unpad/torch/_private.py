@@ -131,9 +131,9 @@ def is_jagged_in_time(nested: Tensor) -> bool:
     return getattr(nested, "_ragged_idx", 1) == 1
 
 
-def count_outputs(node: Any) -> int:
-    """How many gradients the `backward` of an `autograd.Function`'s node takes."""
-    return len(node._input_metadata)
+def output_kinds(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each gradient that the `backward` of an `autograd.Function`'s node takes."""
+    return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
 
 
 def disable_dynamo(function: F) -> F:

@@ -4,10 +4,12 @@ No hook tells when a function is applied. But its `forward` runs with gradients 
 node as their `grad_fn`, which leads to its inputs and can run its `backward`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from math import prod
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from .. import _private
 from .columns import concatenated, picked
@@ -18,13 +20,17 @@ from .rows import MIXES, Operand, Row, aligned
 Backward = Callable[[Any, Sequence[Row | None]], Sequence["Operand | None"]]
 """Traces the `backward` of a function's node, on the gradients of its outputs."""
 
-_LINEAR = {"add", "sub", "neg", "slice", "concat", "sum", "spread", "gather", "detach"}
+_NOT_LINEAR = "is of closed-over tensors alone, and its backward is not linear in the gradient"
+_LINEAR = {"add", "sub", "neg", "slice", "concat", "sum", "spread", "gather", "detach", "product"}
 
 
-def _spread_shares(graph: Graph, shares: set[int]) -> set[int]:
-    """Adds what is computed from `shares`. A sum over the batch can only be put off past what is linear."""
+def _spread_shares(graph: Graph, shares: set[int], otherwise: str) -> set[int]:
+    """Adds what is computed from `shares`. A sum over the batch or the steps can only be moved past what is linear."""
     fixed: set[int] = set()
+    zeros: set[int] = set()
     for index, (op, function, operands, _) in enumerate(graph.nodes if shares else ()):
+        if op == "number" and not graph.numbers[function]:
+            zeros.add(index)
         if op in ("number", "vector") or (operands and fixed.issuperset(operands)):
             fixed.add(index)
         if shares.isdisjoint(operands):
@@ -34,12 +40,43 @@ def _spread_shares(graph: Graph, shares: set[int]) -> set[int]:
             is_linear = sorted(kinds) == ["fixed", "share"]
         elif op == "apply" and function == "div":
             is_linear = kinds == ["share", "fixed"]
+        elif op == "apply" and function == "select":
+            is_linear = kinds[0] == "fixed" and all(each in shares or each in zeros for each in operands[1:])
         else:
             is_linear = set(kinds) == {"share"} and (function if op == "apply" else op) in _LINEAR
         if not is_linear:
-            raise Unsupported(MIXES)
+            raise Unsupported(otherwise)
         shares.add(index)
     return shares
+
+
+def applied_by_pytorch(graph: Graph, numbers: range, traced: Collection[Any]) -> list[Any]:
+    """The nodes of the functions that the step applied, other than those `traced`, and that it reads results of.
+
+    The nodes that autograd made during the step have these `numbers`.
+    """
+    seen, pending = set(), [tensor.grad_fn for tensor in graph.read]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or node in traced or _private.node_number(node) not in numbers:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        if any(each in traced or isinstance(getattr(each, "variable", None), Proxy) for each, _ in node.next_functions):
+            raise Unsupported("returns a tensor that it has not computed from its inputs")
+    return [node for node in seen if isinstance(node, BackwardCFunction)]
+
+
+def check_linear(node: Any, scratch: Graph, backward: Backward) -> None:
+    """PyTorch will run this node once, on the sum of all steps' gradients, where the loop runs it on each."""
+    seeds = [
+        Row(scratch, scratch.add("seed", None, (), prod(shape)), shape, None, dtype)
+        for shape, dtype in _private.output_kinds(node)
+    ]
+    gradients = [gradient for gradient in backward(node, seeds) if gradient is not None]
+    shares = _spread_shares(scratch, {seed.node for seed in seeds}, _NOT_LINEAR)
+    if not all(isinstance(gradient, Row) and gradient.node in shares for gradient in gradients):
+        raise Unsupported(_NOT_LINEAR)
 
 
 class Functions:
@@ -78,8 +115,8 @@ class Functions:
             slot.row = row
         seeds = dict(zip(outputs, parts(seed), strict=True))
         graph.shares = set()
-        gradients = self.backward(node, [seeds.get(index) for index in range(_private.count_outputs(node))])
-        shares, graph.shares = _spread_shares(graph, graph.shares), None
+        gradients = self.backward(node, [seeds.get(index) for index in range(len(_private.output_kinds(node)))])
+        shares, graph.shares = _spread_shares(graph, graph.shares, MIXES), None
         needed = [gradient for gradient, is_needed in zip(gradients, node.needs_input_grad, strict=False) if is_needed]
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         operands = [value, seed]

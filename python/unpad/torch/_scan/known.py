@@ -12,6 +12,7 @@ from .proxies import Slot
 from .rows import MIXES, lifted, likely_axis
 
 _RANDOM = {"randint", "randint_like", "randperm", "multinomial", "poisson", "binomial", "random_", "geometric_"}
+_HOOKS = {"register_hook", "retain_grad"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _WRITING = {"__set__", "__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__"}
 
@@ -39,6 +40,8 @@ class Known:
         name = getattr(function, "__name__", "")
         if name in _RANDOM or options.get("generator") is not None:
             raise Unsupported("draws random numbers in a way that has no fused form")
+        if name in _HOOKS:
+            raise Unsupported("would see the sum of all steps' gradients, and not each")
         if (name[-1:] == "_" and name[:2] != "__") or name in _WRITING or options.get("inplace"):
             self._check_write(arguments[0] if arguments else next(iter(options.values())))
         if options.get("out") is not None:

@@ -71,6 +71,7 @@ class Proxy(Tensor):
     """A tensor with a shape and no values. It is a real one, so that `autograd.Function` takes it in its graph."""
 
     slot: Slot
+    is_gradient = False
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -102,6 +103,8 @@ class Proxy(Tensor):
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
         """A function's `forward` asks this to know what to save. Elsewhere the answer may change from step to step."""
+        if self.is_gradient:
+            return False
         if _private.is_outside_function():
             return super().requires_grad
         return self.slot.row.graph.is_differentiated and self.dtype.is_floating_point
@@ -140,4 +143,11 @@ def proxy(slot: Slot, is_differentiated: bool) -> Proxy:
     is_float = slot.row.dtype.is_floating_point
     made: Proxy = Tensor._make_subclass(Proxy, _NOTHING if is_float else _NO_GRADIENT, is_differentiated and is_float)
     made.slot = slot
+    return made
+
+
+def gradient_proxy(slot: Slot) -> Proxy:
+    """What the `backward` of an `autograd.Function` is given."""
+    made = proxy(slot, False)
+    made.is_gradient = True
     return made

@@ -7,8 +7,7 @@ from operator import or_
 from typing import Any
 
 from .graph import ARRAY_KINDS, split_op
-
-_FLAT_FUNCTIONS = {"sign", "floor", "round", "less", "less_equal", "equal"}
+from .rows import COMPARISONS
 
 
 def _union(sets: Iterable[int]) -> int:
@@ -16,7 +15,7 @@ def _union(sets: Iterable[int]) -> int:
 
 
 def _differentiated_operands(op: str, argument: Any, operands: list[int]) -> list[int]:
-    if op == "detach" or (op == "apply" and argument in _FLAT_FUNCTIONS):
+    if op == "detach" or (op == "apply" and argument in COMPARISONS):
         return []
     return operands[2::2] if op == "custom" else operands[1:] if argument == "select" else operands
 
@@ -32,11 +31,14 @@ class Reach:
         first = dict(zip(("vector", "input", "given", "state"), starts, strict=True))
         self._arrays = [1 << index for index in range(count)]
         of_nodes: list[int] = []
+        of_formulas = 0
         for index, node in enumerate(description["nodes"]):
             op, argument = split_op(node["op"])
             found = _union(of_nodes[each] for each in _differentiated_operands(op, argument, node["operands"]))
             if op == "product":
                 found |= self._arrays[argument["parameter"]]
+            if op == "custom":
+                of_formulas |= _union(of_nodes[each] for each in node["operands"][3::2])
             if op in first:
                 found = self._arrays[first[op] + argument]
             elif found:
@@ -53,8 +55,9 @@ class Reach:
 
         self._results = [through_time(found) for found in (*updates, *(of_nodes[n] for n in description["results"]))]
         self._nodes = _union(self._results) >> count
-        self.arrays = self.arrays_from([True] * len(self._results))
-        """For each array: whether any result can give it a gradient."""
+        reached = _union(self._results) | through_time(of_formulas)
+        self.arrays = [reached & array != 0 for array in self._arrays]
+        """For each array: whether any result can give it a gradient, if only in a second derivative."""
 
     def arrays_from(self, results: Sequence[bool]) -> list[bool]:
         """For each array: whether one of these `results` can give it a gradient."""

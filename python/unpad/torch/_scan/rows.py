@@ -18,7 +18,7 @@ _Kind: TypeAlias = tuple[Shape | None, int | None, torch.dtype]
 """An operand's shape, or None for a number; its batch axis; its dtype."""
 
 MIXES = "mixes the sequences of the batch"
-_COMPARISONS = {"less", "less_equal", "equal"}
+COMPARISONS = {"less", "less_equal", "equal"}
 _CHOICES = {"abs", "sign", "floor", "round", "relu", "max", "min", "at_least", "at_most", "select"}
 _RING = {"add", "sub", "mul", "neg"}
 
@@ -262,18 +262,29 @@ def cast(row: Row, dtype: torch.dtype, may_round: bool = True) -> Row:
     return row.like(row.node, dtype)
 
 
+@lru_cache(256)
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    """PyTorch finds a float32 0.1 equal to 0.1, and so must a program that computes in a wider type."""
+    return torch.tensor(number, dtype=dtype, device="cpu").item()
+
+
 def apply(function: str, *operands: Operand) -> Row:
     """One of the program's functions of each column."""
     first, last = operands[0], operands[-1]
-    if type(first) is Row and type(last) is Row and len(operands) < 3 and first.dtype.is_floating_point:
-        # The usual case, in a third of the time.
-        own, axis, dtype = first.own, first.axis, first.dtype
-        if last.own == own and last.axis == axis and last.dtype is dtype and function not in _COMPARISONS:
-            nodes = (first.node, last.node)[: len(operands)]
-            return Row(first.graph, first.graph.add("apply", function, nodes, first.width), own, axis, dtype)
+    if type(first) is Row and len(operands) < 3 and first.dtype.is_floating_point and function not in COMPARISONS:
+        # The usual cases, in a third of the time.
+        graph, own, axis, dtype, other = first.graph, first.own, first.axis, first.dtype, None
+        if type(last) is Row:
+            other = last.node if last.own == own and last.axis == axis and last.dtype is dtype else None
+        elif type(last) is float or type(last) is int:
+            other = graph.number(last, first.width)
+        if other is not None:
+            nodes = (first.node, other)[: len(operands)]
+            return Row(graph, graph.add("apply", function, nodes, first.width), own, axis, dtype)
     like = common(operands)
     graph, dtype = like.graph, like.dtype
-    if function in _COMPARISONS:
+    if function in COMPARISONS:
+        operands = tuple([_rounded(each, dtype) if isinstance(each, float) else each for each in operands])
         dtype = torch.bool
     elif dtype.is_floating_point or function in _CHOICES:
         pass

@@ -1,7 +1,7 @@
 """Calls a step once, on tensors without values, and records what it does as a graph."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,18 +10,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
-from .._bridge import TRACING_A_STEP
+from .._bridge import TRACING_A_STEP, uncompiled
 from .columns import Shape
-from .functions import Functions
+from .functions import Functions, applied_by_pytorch, check_linear
 from .generators import generator_states
 from .graph import Graph, Unsupported
 from .known import Known
-from .proxies import ESCAPED, Proxy, Slot, proxy
+from .proxies import ESCAPED, Proxy, Slot, gradient_proxy, proxy
 from .rows import MIXES, Operand, Row, assigned, lifted
 from .rules import RULES, Rule
 from .step import FlatStep
 
 _BRANCHES = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _MOST_TRACES = 6
 
 
@@ -49,13 +50,14 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.known = Known(graph)
-        self.functions = Functions(graph, self._trace_backward)
+        self.functions = Functions(graph, self.trace_backward)
         self.without_gradients: list[tuple[Tensor, Slot]] = []
         """What has been made since gradients were turned off."""
         self.backward_scope: object = None
         self.failure: Untraceable | None = None
         """It is kept in case the step catches it."""
 
+    @uncompiled  # The step may call what `torch.compile` has wrapped.
     def __torch_function__(
         self, function: Any, types: Any, arguments: tuple[Any, ...] = (), options: dict[str, Any] | None = None
     ) -> Any:
@@ -104,11 +106,12 @@ class _Tracer(TorchFunctionMode):
             self.failure = self.failure or Untraceable("`autograd.Function`", str(error))
             raise self.failure from error
 
-    def _trace_backward(self, node: Any, gradients: Sequence[Row | None]) -> list["Operand | None"]:
+    def trace_backward(self, node: Any, gradients: Sequence[Row | None]) -> list["Operand | None"]:
         self.backward_scope = scope = object()
         try:
-            with self, torch.no_grad():
-                returned = node.apply(*[None if row is None else proxy(Slot(row, scope), False) for row in gradients])
+            # Gradients are on, since a second derivative needs those of what it makes of closed-over tensors.
+            with torch.enable_grad(), self:
+                returned = node.apply(*[None if row is None else gradient_proxy(Slot(row, scope)) for row in gradients])
         finally:
             self.backward_scope = None
         return self.rows(list(returned) if isinstance(returned, tuple | list) else [returned])
@@ -148,7 +151,11 @@ class _Tracer(TorchFunctionMode):
         is_in_place = rule.is_in_place
         if options:
             is_in_place = options.get("inplace") or is_in_place
-            options = {name: self.rows((value,))[0] for name, value in options.items() if name != "inplace"}
+            names = [_NUMPY_NAMES.get(name, name) for name in options]
+            options = dict(zip(names, self.rows(list(options.values())), strict=True))
+            options.pop("inplace", None)
+            if options.pop("requires_grad", False):
+                raise Unsupported("makes a tensor that collects a gradient of its own")
             if options.get("out") is not None:
                 raise Unsupported("has the argument out")
         if is_in_place and self._slot(first) is None:
@@ -158,6 +165,10 @@ class _Tracer(TorchFunctionMode):
         rows = self.rows(arguments)
         result = rule.compute(self.graph, *rows, **options) if rule.draws else rule.compute(*rows, **options)
 
+        if rule.viewed is not None:
+            pairs = zip(result if type(result) is tuple else [result], rule.viewed(*arguments), strict=True)
+            views = [self._proxy(Slot(row.like(row.node), scope, self._slot(of)), scope) for row, of in pairs]
+            return tuple(views) if type(result) is tuple else views[0]
         slot = self._slot(first) if is_in_place or rule.shares else None
         if slot is not None and is_in_place:
             slot.write(assigned(result, slot.read()), scope)
@@ -216,6 +227,19 @@ def _without_saved_tensor_hooks() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_detached, lambda tensor: tensor)
 
 
+def _check_other_functions(graph: Graph, numbers: range, traced: Collection[Any]) -> None:
+    """An `autograd.Function` whose results are no values of the step is left to PyTorch, if that changes nothing."""
+    try:
+        for node in applied_by_pytorch(graph, numbers, traced):
+            # In a batch of one, a closed-over matrix would count as the sequence's own.
+            scratch = _Tracer(Graph(2, graph.device))
+            del scratch.functions
+            with _without_saved_tensor_hooks():
+                check_linear(node, scratch.graph, scratch.trace_backward)
+    except Unsupported as error:
+        raise Untraceable("`autograd.Function`", str(error)) from error
+
+
 def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph) -> Trace:
     tracer, states, xs, floats = _Tracer(graph), [], [], []
     for index, tensor in enumerate(step.states.values()):
@@ -231,7 +255,7 @@ def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph)
         graph.untouched[node] = tensor
         xs.append(tracer.port(node, shape, tensor.dtype))
 
-    thread = threading.get_ident()
+    thread, first_number = threading.get_ident(), _private.next_node_number()
     TRACING_A_STEP.add(thread)
     try:
         with _without_saved_tensor_hooks():
@@ -241,7 +265,7 @@ def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph)
     finally:
         TRACING_A_STEP.discard(thread)
         # The tracer is in cycles, which must not keep the step's tensors until they are collected.
-        failure, tracer.failure = tracer.failure, None
+        failure, tracer.failure, traced = tracer.failure, None, tracer.functions.outputs
         del tracer.functions
     if failure is not None:
         raise failure
@@ -249,7 +273,10 @@ def _trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, graph: Graph)
     for (name, old), row in zip(step.states.items(), new, strict=True):
         if row.dtype is not old.dtype and torch.promote_types(row.dtype, old.dtype) is not old.dtype:
             raise Untraceable(name, f"changes from {old.dtype} to {row.dtype}")
-    return Trace(graph, floats, new, list(map(tracer.result, step.outputs or (), results)))
+    outputs = list(map(tracer.result, step.outputs or (), results))
+    if graph.is_differentiated and (numbers := range(first_number, _private.next_node_number())):
+        _check_other_functions(graph, numbers, traced)
+    return Trace(graph, floats, new, outputs)
 
 
 def trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, new_graph: Callable[[], Graph]) -> Trace:

@@ -11,8 +11,8 @@ from .arithmetic import bounded
 from .shapes import chunk
 from .table import rule
 
-_SELU_ALPHA = 1.6732632423543772848170429916717
-_SELU_SCALE = 1.0507009873554804934193349852946
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
 
 
 @rule("sigmoid", "expit")
@@ -101,7 +101,7 @@ rule("relu6")(lambda input: hardtanh(input, 0.0, 6.0))
 rule("hardswish")(lambda input: input * hardsigmoid(input))
 rule("elu")(lambda input, alpha=1.0: _exponential_below_zero(input, alpha, 1))
 rule("celu")(lambda input, alpha=1.0: _exponential_below_zero(input, alpha, 1 / alpha))
-rule("selu")(lambda input: _exponential_below_zero(input, _SELU_ALPHA, 1) * _SELU_SCALE)
+rule("selu")(lambda input: _exponential_below_zero(input, SELU_ALPHA, 1) * SELU_SCALE)
 rule("silu")(lambda input: input * sigmoid(input))
 rule("mish")(lambda input: input * tanh(apply("softplus", input)))
 rule("logsigmoid")(lambda input: -apply("softplus", -input))

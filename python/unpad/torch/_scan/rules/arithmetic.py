@@ -70,10 +70,21 @@ def rsub(input: Operand, other: Operand, *, alpha: float = 1) -> Row:
 
 
 @rule("div", "divide", "true_divide")
-def div(input: Operand, other: Operand, *, rounding_mode: None = None) -> Row:
-    if rounding_mode is not None:
-        raise Unsupported("has a rounding mode")
-    return apply("div", input, other)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Row:
+    if rounding_mode is None:
+        return apply("div", input, other)
+    # A quotient of floats may round to a whole number that PyTorch's exact division stays below.
+    like = common((input, other))
+    if like.dtype not in (torch.int32, torch.int64) or isinstance(other, Row) or not torch.as_tensor(other).all():
+        raise Unsupported("is not of integers by a fixed divisor")
+    like.graph.is_wide = True
+    whole = {"floor": _unary("floor"), "trunc": trunc}[rounding_mode](apply("div", input, other))
+    return whole.like(whole.node, like.dtype)
+
+
+rule("floor_divide", "__floordiv__")(partial(div, rounding_mode="floor"))
+rule("remainder", "__mod__")(lambda input, other: sub(input, div(input, other, rounding_mode="floor") * other))
+rule("fmod")(lambda input, other: sub(input, div(input, other, rounding_mode="trunc") * other))
 
 
 @rule("addcmul")
@@ -256,7 +267,15 @@ def to(
 for _name in ("float", "double", "half", "bfloat16", "bool", "int", "long"):
     rule(f"Tensor.{_name}", shares=True)(partial(to, dtype=getattr(torch, _name)))
 rule("Tensor.type_as", shares=True)(lambda input, other: to(input, other))
-rule("Tensor.type", shares=True)(lambda input, dtype: to(input, dtype))
+
+
+@rule("Tensor.type", shares=True)
+def to_type(input: Row, dtype: Any = None) -> Any:
+    """It takes and gives the names of tensor types too, which have a device."""
+    like = torch.empty(0, dtype=input.dtype, device=input.graph.device)
+    return like.type() if dtype is None else to(input, like.type(dtype))
+
+
 rule("torch.as_tensor", shares=True)(lambda data, dtype=None, device=None: to(data, dtype=dtype, device=device))
 rule("Tensor.cpu", shares=True)(partial(to, device="cpu"))
 rule("positive", shares=True)(lambda input: input)
@@ -270,16 +289,8 @@ rule("zero")(lambda input: input.full(0))
 
 @rule("full_like")
 def full_like(
-    input: Row,
-    fill_value: float,
-    *,
-    dtype: torch.dtype | None = None,
-    device: Any = None,
-    memory_format: object = None,
-    requires_grad: bool = False,
+    input: Row, fill_value: float, *, dtype: torch.dtype | None = None, device: Any = None, memory_format: object = None
 ) -> Row:
-    if requires_grad:
-        raise Unsupported("makes a tensor that collects a gradient of its own")
     check_device(input, device)
     return assigned(fill_value, input.like(input.node, dtype))
 
@@ -299,3 +310,12 @@ rule("new_zeros", "new_empty")(_factory(torch.zeros))
 rule("new_ones")(_factory(torch.ones))
 rule("new_full")(_factory(torch.full))
 rule("new_tensor")(_factory(torch.tensor))
+
+
+@rule("Tensor.new")
+def new(input: Row, *arguments: Any) -> Tensor:
+    """Of sizes or of data. Two traces of one step must agree, so nothing is left uninitialised."""
+    is_sizes = all(isinstance(each, int | torch.Size) for each in arguments)
+    if not is_sizes and not isinstance(arguments[0], list | tuple):
+        raise Unsupported("is of a tensor")
+    return _factory(torch.zeros if is_sizes else torch.tensor)(input, *arguments or (0,))

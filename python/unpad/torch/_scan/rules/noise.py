@@ -1,6 +1,7 @@
 """Random operations. Each reads an input that PyTorch draws for the whole call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..graph import Graph, Unsupported
-from ..rows import Operand, Row, aligned, cast, lifted, likely_axis
+from ..rows import Operand, Row, aligned, cast, lifted, likely_axis, select
+from .activations import SELU_ALPHA, SELU_SCALE
 from .arithmetic import check_device
 from .reductions import first_largest, softmax
 from .shapes import integers
@@ -101,21 +103,36 @@ def bernoulli(graph: Graph, input: Row | Tensor, p: Any = None, *, generator: An
 rule("Tensor.bernoulli_", draws=True)(lambda graph, input, p=0.5, **options: bernoulli(graph, input, p, **options))
 
 
-@rule("dropout", draws=True, shares=True)
-def dropout(graph: Graph, input: Any, p: float = 0.5, training: bool = True, *, train: bool = True) -> Any:
-    if not 0 <= p <= 1:
-        raise Unsupported("has a chance that is not between 0 and 1")
-    if not (training and train and p):
-        return input
-    row = _row(graph, input)
-    return row * _drawn(row, lambda rows: rows.bernoulli_(1 - p).mul_(1 / (1 - p) if p < 1 else 0))
+def _dropout(name: str, drop: Callable[[Row, float], Row]) -> None:
+    @rule(name, draws=True, shares=True)
+    def dropout(graph: Graph, input: Any, p: float = 0.5, training: bool = True, *, train: bool = True) -> Any:
+        if not 0 <= p <= 1:
+            raise Unsupported("has a chance that is not between 0 and 1")
+        return drop(_row(graph, input), p) if training and train and p else input
 
 
-@rule("functional.alpha_dropout", "functional.dropout1d", "functional.dropout2d", draws=True, shares=True)
-def other_dropout(graph: Graph, input: Any, p: float, training: bool) -> Any:
-    if training and p:
-        raise Unsupported("draws random numbers in a way that has no fused form")
-    return input
+def _kept(like: Row, p: float) -> Row:
+    return _drawn(like, lambda rows: rows.bernoulli_(1 - p).mul_(1 / (1 - p) if p < 1 else 0))
+
+
+def _without_channels(axes: int, row: Row, p: float) -> Row:
+    """A channel is the last `axes` axes."""
+    if row.ndim != axes + 2 or row.axis not in (0, 1, None):
+        raise Unsupported("is not of a batch of channels")
+    return row * _kept(Row(row.graph, -1, (*row.own[:2], *[1] * axes), row.axis, row.dtype), p)
+
+
+def _keeping_moments(row: Row, p: float) -> Row:
+    """What is dropped becomes SELU's lowest value, and then the mean and the variance are restored."""
+    depth = SELU_ALPHA * SELU_SCALE
+    scale = ((1 - p) * (1 + p * depth**2)) ** -0.5 if p < 1 else 0.0
+    return (select(_kept(row, p), row, -depth) + p * depth) * scale
+
+
+_dropout("dropout", lambda row, p: row * _kept(row, p))
+_dropout("functional.dropout1d", partial(_without_channels, 1))
+_dropout("functional.dropout2d", partial(_without_channels, 2))
+_dropout("functional.alpha_dropout", _keeping_moments)
 
 
 @rule("gumbel_softmax", draws=True)

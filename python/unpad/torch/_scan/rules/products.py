@@ -115,9 +115,13 @@ def _contracted(first: Factor, labels: str, second: Factor, theirs: str, result:
     return total(terms, tuple(range(-len(summed), 0))) if summed else terms
 
 
-@rule("einsum")
-def einsum(equation: str, *factors: Any) -> Row:
-    factors = tuple(factors[0]) if isinstance(factors[0], list | tuple) else factors
+def _listed(factors: Sequence[Any]) -> Sequence[Any]:
+    return factors[0] if isinstance(factors[0], list | tuple) else factors
+
+
+@rule("einsum", viewed=lambda _, *factors: _listed(factors) if len(_listed(factors)) == 1 else [None])
+def einsum(equation: str, *given: Any) -> Row:
+    factors = _listed(given)
     written, arrow, result = equation.replace(" ", "").partition("->")
     terms = written.split(",")
     dots = [
@@ -128,13 +132,19 @@ def einsum(equation: str, *factors: Any) -> Row:
         result = "..." + "".join(sorted(c for c in written if c.isalpha() and written.count(c) == 1))
     result = result.replace("...", max(dots, key=len))
     terms = [term.replace("...", own) for term, own in zip(terms, dots, strict=True)]
-    if len(factors) > 2 or any(len(set(term)) < len(term) for term in terms) or set(result) - set("".join(terms)):
-        raise Unsupported("has more than two factors, or a diagonal")
-    if len(factors) == 2:
-        return _contracted(factors[0], terms[0], factors[1], terms[1], result)
-    summed = "".join(label for label in terms[0] if label not in result)
-    row: Row = _arranged(factors[0], terms[0], result + summed)
-    return total(row, tuple(range(-len(summed), 0))) if summed else row
+    if any(len(set(term)) < len(term) for term in terms) or set(result) - set("".join(terms)):
+        raise Unsupported("has a diagonal")
+    # It begins with a value of the step, and takes the other factors in their order.
+    start = list(map(type, factors)).index(Row)
+    (row, labels), *others = [(factors[i], terms[i]) for i in sorted(range(len(terms)), key=start.__ne__)]
+    for index, (factor, theirs) in enumerate(others, 1):
+        later = "".join(term for _, term in others[index:])
+        kept = "".join(c for c in dict.fromkeys(labels + theirs) if c in result + later) if later else result
+        row, labels = _contracted(row, labels, factor, theirs, kept), kept
+    summed = "".join(label for label in labels if label not in result)
+    if labels != result:
+        row = _arranged(row, labels, result + summed)
+    return total(row, tuple(range(-len(summed), 0))) if summed else row  # type: ignore[no-any-return]
 
 
 @rule("torch.matmul", "Tensor.matmul", "linalg.matmul", "__matmul__")
@@ -197,7 +207,9 @@ def embedding(
 ) -> Row:
     """PyTorch looks the rows up for all steps at once."""
     graph = input.graph
-    indices = graph.untouched.get(input.node)
+    op, start, operands, width = graph.nodes[input.node]
+    source, start = (operands[0], start) if op == "slice" else (input.node, 0)
+    indices = graph.untouched.get(source)
     if indices is None or max_norm is not None or scale_grad_by_freq:
         raise Unsupported("has options, or indices that are not those of xs")
     graph.admit(weight)
@@ -205,7 +217,8 @@ def embedding(
     own = (*input.own, weight.shape[1])
 
     def look_up(batch: Any, dtype: torch.dtype) -> Tensor:
-        return batch.rows(nn.functional.embedding(batch.cleared(indices), table, padding_idx, sparse=sparse))  # type: ignore[no-any-return]
+        chosen = batch.rows(batch.cleared(indices)).narrow(-1, start, width)
+        return batch.rows(nn.functional.embedding(chosen, table, padding_idx, sparse=sparse))  # type: ignore[no-any-return]
 
     return Row(graph, graph.derived(look_up, prod(own), table.requires_grad), own, input.axis, weight.dtype)
 

@@ -56,20 +56,12 @@ def _summable(input: Row, dtype: torch.dtype | None) -> Row:
 
 
 def _reduction(compute: Callable[[Row, Shape], Row]) -> Callable[..., Row]:
-    """With PyTorch's usual arguments, and NumPy's names for them."""
+    """With PyTorch's usual arguments."""
 
-    def reduction(
-        input: Row,
-        dim: Any = None,
-        keepdim: bool = False,
-        *,
-        dtype: Any = None,
-        axis: Any = None,
-        keepdims: bool = False,
-    ) -> Row:
-        dims = _dims(input, dim if axis is None else axis)
+    def reduction(input: Row, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Row:
+        dims = _dims(input, dim)
         row = compute(input if dtype is None else cast(input, dtype), dims)
-        return row if keepdim or keepdims else squeeze(row, dims)
+        return row if keepdim else squeeze(row, dims)
 
     return reduction
 
@@ -107,8 +99,8 @@ _total = _reduction(lambda input, dims: _sum(_summable(input, None), dims))
 
 @rule("sum")
 def total(input: Row, dim: Any = None, *arguments: Any, **options: Any) -> Row:
-    shares, chosen = input.graph.shares, options.get("axis", dim)
-    if shares is not None and input.axis is not None and input.axis in _dims(input.shaped(input.own, None), chosen):
+    shares = input.graph.shares
+    if shares is not None and input.axis is not None and input.axis in _dims(input.shaped(input.own, None), dim):
         input = input.shaped(input.own, None).then("apply", "identity")
         shares.add(input.node)
     return _total(input, dim, *arguments, **options)

@@ -52,6 +52,7 @@ def reshape(input: Row, *sizes: Any, shape: Shape = ()) -> Row:
     return row.like(row.node)
 
 
+rule("torch.numel")(lambda input: prod(input.shape))
 rule("view_as", shares=True)(lambda input, other: _as(view, "view", input, other))
 rule("reshape_as", shares=True)(lambda input, other: _as(reshape, "reshape", input, other))
 
@@ -237,10 +238,10 @@ def setitem(input: Row, index: Any, value: Operand) -> Row:
 
 
 @rule("cat", "concat", "concatenate")
-def cat(tensors: Sequence[Row | Tensor], dim: int = 0, *, axis: int | None = None) -> Row:
+def cat(tensors: Sequence[Row | Tensor], dim: int = 0) -> Row:
     first = next(part for part in tensors if isinstance(part, Row))
     first = next((part for part in tensors if isinstance(part, Row) and part.axis is not None), first)
-    graph, dim, dtype = first.graph, first.own_dim(dim if axis is None else axis), first.dtype
+    graph, dim, dtype = first.graph, first.own_dim(dim), first.dtype
     rows = []
     for part in tensors:
         dtype = dtype if part.dtype is dtype else torch.promote_types(dtype, part.dtype)
@@ -283,7 +284,7 @@ def expand(input: Row, *sizes: Any, size: Shape = ()) -> Row:
 rule("expand_as", shares=True)(lambda input, other: _as(expand, "expand", input, other))
 
 
-@rule("broadcast_tensors")
+@rule("broadcast_tensors", viewed=lambda *tensors: tensors)
 def broadcast_tensors(*tensors: Row | Tensor) -> tuple[Row, ...]:
     return tuple(row.like(row.node, tensor.dtype) for row, tensor in zip(aligned(*tensors), tensors, strict=True))
 
@@ -318,11 +319,14 @@ def roll(input: Row, shifts: Any, dims: Any) -> Row:
 
 @rule("pad")
 def pad(input: Row, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Row:
-    if mode != "constant" or min(pad) < 0:
+    if mode != "constant":
         raise Unsupported("does more than add a constant")
     for dim, sides in zip(range(input.ndim - 1, -1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False):
-        if any(sides):
-            owns = [(*input.own[:dim], size, *input.own[dim + 1 :]) for size in sides]
+        if min(sides) < 0:
+            start, end = (max(0, -size) for size in sides)
+            input = narrow(input, dim, start, input.own[dim] - start - end)
+        if max(sides) > 0:
+            owns = [(*input.own[:dim], max(0, size), *input.own[dim + 1 :]) for size in sides]
             left, right = [Row(input.graph, -1, own, input.axis, input.dtype) for own in owns]
             left, right = [assigned(value or 0, side) if side.width else side for side in (left, right)]
             input = cat([left, input, right], dim)
