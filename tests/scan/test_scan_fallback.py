@@ -222,14 +222,15 @@ def test_other_random_numbers_are_drawn_at_every_step(draw):
 
 
 @pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64, np.random.Philox])
-def test_numpys_generator_is_watched_by_its_public_state_too(kind, monkeypatch):
-    monkeypatch.setattr("unpad.torch._scan.generators._IS_TWISTER_READABLE", False)
+def test_generators_are_watched_by_their_public_states_too(kind, monkeypatch):
+    monkeypatch.setattr("unpad.torch._scan.generators._ARE_TWISTERS_READABLE", False)
     usual = np.random.get_bit_generator()
     np.random.set_bit_generator(kind(0))
     try:
         scan(lambda h, x: (h, x + 1), None, torch.zeros(5, 2, 1), strict=True)
-        with pytest.warns(UserWarning, match="random"):
-            scan(lambda h, x: (h, x + np.random.rand()), None, torch.zeros(5, 2, 1))
+        for draw in (np.random.rand, random.random):
+            with pytest.warns(UserWarning, match="random"):
+                scan(lambda h, x, draw=draw: (h, x + draw()), None, torch.zeros(5, 2, 1))
     finally:
         np.random.set_bit_generator(usual)
 

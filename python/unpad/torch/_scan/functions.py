@@ -58,13 +58,14 @@ def applied_by_pytorch(graph: Graph, numbers: range, traced: Collection[Any]) ->
     seen, pending = set(), [tensor.grad_fn for tensor in graph.read]
     while pending:
         node = pending.pop()
-        if node is None or node in seen or node in traced or _private.node_number(node) not in numbers:
-            continue
-        seen.add(node)
-        pending += [earlier for earlier, _ in node.next_functions]
-        if any(each in traced or isinstance(getattr(each, "variable", None), Proxy) for each, _ in node.next_functions):
+        if node is not None and node not in seen and node not in traced and _private.node_number(node) in numbers:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    applied: list[Any] = [node for node in seen if isinstance(node, BackwardCFunction)]
+    for earlier, _ in (edge for node in applied for edge in node.next_functions):
+        if earlier in traced or isinstance(getattr(earlier, "variable", None), Proxy):
             raise Unsupported("returns a tensor that it has not computed from its inputs")
-    return [node for node in seen if isinstance(node, BackwardCFunction)]
+    return applied
 
 
 def check_linear(node: Any, scratch: Graph, backward: Backward) -> None:

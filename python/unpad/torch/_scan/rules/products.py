@@ -144,7 +144,7 @@ def einsum(equation: str, *given: Any) -> Row:
     summed = "".join(label for label in labels if label not in result)
     if labels != result:
         row = _arranged(row, labels, result + summed)
-    return total(row, tuple(range(-len(summed), 0))) if summed else row  # type: ignore[no-any-return]
+    return total(row, tuple(range(-len(summed), 0))) if summed else row
 
 
 @rule("torch.matmul", "Tensor.matmul", "linalg.matmul", "__matmul__")
