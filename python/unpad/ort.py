@@ -60,6 +60,28 @@ def _options_for(sess_options: onnxruntime.SessionOptions | None) -> dict[str, s
     return {"threads": str(max(sess_options.intra_op_num_threads, 0))}
 
 
+def _given_options(providers: Sequence[_Provider], options: Sequence[dict[str, Any]] | None) -> dict[str, str]:
+    """Those for our provider. The runtime would answer a bad one by making the session without it."""
+    if isinstance(providers, str):
+        raise TypeError(f"providers is the string {providers!r}, but must be a list of names.")
+    pairs = [each for each in providers if not isinstance(each, str)] + list(
+        zip(providers, options or [], strict=False)
+    )
+    given = {key: str(value) for name, own in pairs if name == PROVIDER for key, value in dict(own).items()}
+    for key, value in given.items():
+        if key != "threads":
+            raise ValueError(f"{PROVIDER} has no option {key!r}. Its one option is 'threads'.")
+        if not (value.isascii() and value.isdecimal()):
+            raise ValueError(f"the option threads is {value!r}, but must be the session's number of threads, or 0.")
+    return given
+
+
+def _add_to(sess_options: onnxruntime.SessionOptions, options: dict[str, str]) -> None:
+    if sess_options not in _EXTENDED:
+        sess_options.add_provider_for_devices(_devices(), options)
+        _EXTENDED.add(sess_options)
+
+
 def register(sess_options: onnxruntime.SessionOptions | None = None) -> None:
     """Load the provider into ONNX Runtime, and add it to `sess_options`. Calling it again changes nothing.
 
@@ -75,10 +97,9 @@ def register(sess_options: onnxruntime.SessionOptions | None = None) -> None:
             # Another thread may have come first.
             if not _devices():
                 raise
-    if sess_options is not None and sess_options not in _EXTENDED:
+    if sess_options is not None:
         # The provider counts the threads itself here, since their number may yet be changed.
-        sess_options.add_provider_for_devices(_devices(), {})
-        _EXTENDED.add(sess_options)
+        _add_to(sess_options, {})
 
 
 def _last_report() -> list[Node]:
@@ -106,7 +127,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         register()
-        own_options = _options_for(sess_options)
+        own_options, given = _options_for(sess_options), _given_options(providers or [], provider_options)
         has_providers = sess_options is not None and sess_options.has_providers() and not providers
         if PROVIDER in onnxruntime.get_available_providers() and not has_providers:
             providers, provider_options = _with_ours_first(own_options, providers or [_CPU], provider_options)
@@ -119,7 +140,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             # An older runtime only takes a plug-in from the options, and has no way to copy those.
             sess_options = onnxruntime.SessionOptions() if sess_options is None else sess_options
             providers = provider_options = None
-            register(sess_options)
+            _add_to(sess_options, given)
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
         self._read_report()
 
@@ -129,6 +150,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         provider_options: Sequence[dict[str, Any]] | None = None,
     ) -> None:
         """As the runtime's: the session is made again, and has unpad's provider only if it is among these."""
+        _given_options(providers or [], provider_options)
         super().set_providers(providers, provider_options)
         self._read_report()
 
@@ -140,8 +162,6 @@ def _with_ours_first(
     own_options: dict[str, str], providers: Sequence[_Provider], options: Sequence[dict[str, Any]] | None
 ) -> tuple[Sequence[_Provider], Sequence[dict[str, Any]] | None]:
     """The runtime takes options either beside each name or in a list of their own."""
-    if isinstance(providers, str):
-        raise TypeError(f"providers is the string {providers!r}, but must be a list of names.")
     if PROVIDER not in map(_name, providers):
         if options is None:
             return [(PROVIDER, own_options), *providers], None

@@ -194,6 +194,20 @@ def test_providers_may_be_named_and_changed():
         unpad.ort.InferenceSession(source, {})
 
 
+@pytest.mark.parametrize(
+    ("given", "cause"), [({"thread": 2}, "no option 'thread'"), ({"threads": -1}, "threads is '-1'")], ids=str
+)
+def test_a_bad_option_of_the_provider_is_refused(given, cause):
+    source, name = plain_model("GRU")[0].SerializeToString(), unpad.ort.PROVIDER
+    session = unpad.ort.InferenceSession(source, options())
+    for named in [([(name, given)],), ([name], [given])]:
+        with pytest.raises(ValueError, match=cause):
+            unpad.ort.InferenceSession(source, None, *named)
+        with pytest.raises(ValueError, match=cause):
+            session.set_providers(*named)
+    assert claims(session) == [True]
+
+
 @pytest.mark.skipif(not TAKES_PLUG_INS_BY_NAME, reason="this runtime only takes a plug-in from the options")
 def test_the_caller_s_options_are_left_as_they_were():
     source, own = plain_model("GRU")[0].SerializeToString(), options()
