@@ -8,6 +8,7 @@ from files import graphs
 from onnx import helper
 from sessions import plain_model
 from unpad._cli import main
+from unpad._cli.bench import _recurrent_share
 
 
 @pytest.fixture
@@ -40,6 +41,16 @@ def test_random_inputs(bench, shapes):
     assert 0 < report["recurrent_share"] < 1
     assert report["gain"] == pytest.approx(report["onnxruntime_ms"] / report["unpad_ms"])
     assert 0 < report["largest_difference"] < 1e-5
+
+
+def test_one_slow_node_in_one_run_does_not_decide_the_share(tmp_path):
+    events = []
+    for other in (9000, 10, 10):
+        nodes = [("GRU", 15), ("GRU", 15), ("Loop", 35), ("Add", other)]
+        events += [{"name": "node_kernel_time", "dur": time, "args": {"op_name": op}} for op, time in nodes]
+        events.append({"name": "model_run"})
+    (tmp_path / "profile").write_text(json.dumps(events))
+    assert _recurrent_share(tmp_path / "profile") == 0.75
 
 
 def test_the_user_s_inputs_in_any_type_and_order(bench):

@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,11 +63,16 @@ def times(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
 
 
 def _recurrent_share(profile: str) -> float:
-    """Of the time in nodes. A node that holds a subgraph would count that twice."""
-    events = json.loads(Path(profile).read_text("utf-8", "replace"))
-    nodes = [(each["args"]["op_name"], each["dur"]) for each in events if each["name"].endswith("_kernel_time")]
-    total = sum(duration for op_type, duration in nodes if op_type not in _CONTAINERS)
-    return float(sum(duration for op_type, duration in nodes if op_type in _RECURRENT) / max(total, 1))
+    """Of the time in nodes. Each operator counts with its median over the runs, so that a slow run does not decide."""
+    runs: list[Counter[str]] = [Counter()]
+    for event in json.loads(Path(profile).read_text("utf-8", "replace")):
+        if event["name"] == "model_run":
+            runs.append(Counter())
+        # A node that holds a subgraph would count that twice.
+        elif event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _CONTAINERS:
+            runs[-1][event["args"]["op_name"]] += event["dur"]
+    medians = {op_type: statistics.median(run[op_type] for run in runs if run) for op_type in runs[0]}
+    return sum(medians.get(op_type, 0) for op_type in _RECURRENT) / max(sum(medians.values()), 1)
 
 
 def _difference(ours: Any, theirs: Any) -> float:
