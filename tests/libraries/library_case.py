@@ -116,7 +116,7 @@ def attended(kind="AUGRU", has_state=False, lengths=(2, 6, 1, 6), **options):
 TEXTS = [["Short"], ["A", "rather", "longer", "one", ",", "with", "İ", "in", "it"], ["Two", "words"]]
 
 
-def characters(is_forward=True, layers=1, lm=None, **options):
+def characters(is_forward=True, layers=1, lm=None, texts=TEXTS, **options):
     from flair.data import Dictionary, Sentence
     from flair.embeddings import FlairEmbeddings
     from flair.models import LanguageModel
@@ -129,7 +129,7 @@ def characters(is_forward=True, layers=1, lm=None, **options):
     )
 
     def run(model):
-        sentences = model.embed([Sentence(text) for text in TEXTS])
+        sentences = model.embed([Sentence(text) for text in texts])
         return [token.get_embedding() for sentence in sentences for token in sentence], []
 
     return model, run

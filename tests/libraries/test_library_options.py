@@ -96,6 +96,21 @@ def test_a_torchrl_module_takes_plain_tensors_and_lazy_stacks():
     assert_alike(twin(model), model, run)
 
 
+def test_a_torchrl_module_writes_to_a_part_of_a_tensordict():
+    from tensordict import TensorDict
+
+    model, _ = rollouts("GRU", default_recurrent_mode=True)
+    x, is_init = torch.randn(3, 9, 4), torch.rand(3, 9, 1) < 0.3
+
+    def run(model):
+        whole = TensorDict(x=x, is_init=is_init, y=torch.ones(3, 9, 7), next={"reward": x}, batch_size=[3, 9])
+        model(whole._get_sub_tensordict(slice(1, 3)))
+        return whole.to_dict(), []
+
+    with torch.no_grad():
+        assert_alike(twin(model), model, run)
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 @each({}, {"has_state": False, "batch_first": False}, {"num_layers": 3, "bias": False})
 def test_torchrls_layers_in_python(kind, options):
@@ -163,6 +178,12 @@ def test_a_language_model_skips_padding_only_where_nobody_sees_it():
         run(ours)
     assert spy.call_args.args[1].lengths.tolist() == [len(" ".join(words)) + 2 for words in TEXTS]
     assert_close(*[each.lm.get_representation(["a", "a few more"], "\n", " ") for each in (ours, model)])
+
+
+@pytest.mark.parametrize("is_forward", [True, False])
+def test_a_sentence_that_ends_in_white_space_gets_flairs_outputs_for_the_padding(is_forward):
+    model, run = characters(is_forward, texts=[["a", " ", "\n"], *TEXTS], tokenized_lm=False)
+    assert_alike(twin(model), model, run)
 
 
 @pytest.mark.parametrize(

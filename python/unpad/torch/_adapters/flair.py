@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._call import State
-from .adapter import Adapter, Draw, layer_obstacle, require_cpu, require_no_dropout
+from .adapter import Adapter, Declined, Draw, layer_obstacle, require_cpu, require_no_dropout
 
 _EMBEDDINGS = "flair.embeddings.token"
 _MODELS = "flair.models.language_model"
@@ -27,19 +27,36 @@ def _view(module: nn.Module, **attributes: object) -> Any:
 def _represent(model: Any, strings: Sequence[str], start_marker: str, end_marker: str, *arguments: object) -> Any:
     """The model's own `get_representation`, which calls the layer for one chunk of time after another."""
     remaining = torch.tensor([len(start_marker) + len(string) + len(end_marker) for string in strings], device="cpu")
+    outputs: list[Tensor] = []
 
     def run_chunk(x: Tensor, state: State) -> Any:
         lengths = remaining.clamp(0, len(x))
         remaining.sub_(len(x))
         return model.rnn(x, state, lengths=lengths)
 
-    return _view(model, rnn=run_chunk).get_representation(strings, start_marker, end_marker, *arguments)
+    def forward(*inputs: object, **options: object) -> tuple[Tensor, State]:
+        """Keeps the output from the library, which would copy it even if there is only one chunk."""
+        output, state = _view(model, rnn=run_chunk).forward(*inputs, **options)
+        outputs.append(output)
+        return output[:0], state
+
+    _view(model, forward=forward).get_representation(strings, start_marker, end_marker, *arguments)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _add_embeddings(embeddings: Any, sentences: object) -> Any:
+def _overruns(embeddings: Any, sentence: Any) -> bool:
+    """Whether its tokens end after its text does, as when the last is white space. Flair then reads the padding."""
+    text = sentence.to_tokenized_string() if embeddings.tokenized_lm else sentence.to_plain_string()
+    gaps = sum(embeddings.tokenized_lm or token.whitespace_after > 0 for token in sentence.tokens[:-1])
+    return bool(sum(len(token.text) for token in sentence.tokens) + gaps > len(text))
+
+
+def _add_embeddings(embeddings: Any, sentences: Sequence[object]) -> Any:
     model = embeddings.lm
     require_cpu(model.encoder.weight)
     require_no_dropout(model.rnn)
+    if any(_overruns(embeddings, sentence) for sentence in sentences):
+        raise Declined("a sentence's tokens end after its text, where Flair reads the padding")
     unpadded = _view(model, get_representation=lambda *arguments: _represent(model, *arguments))
     own = sys.modules[_EMBEDDINGS].FlairEmbeddings._add_embeddings_internal
     return own(_view(embeddings, lm=unpadded), sentences)

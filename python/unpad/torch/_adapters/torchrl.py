@@ -60,8 +60,8 @@ def _module_forward(name: str, module: Any, tensordict: Any) -> Any:
     is_first = is_init.flatten().clone()
     is_first[:: batch[-1]] = True
     results = _run_episodes(layer, x.flatten(0, -2), [part.flatten(0, -3) for part in stored], is_first)
-    for key, result in zip(module.out_keys, results, strict=True):
-        tensordict.set(key, torch.unflatten(result, 0, batch))
+    # Unlike `set`, this also writes to a part of another tensordict.
+    tensordict.update({key: torch.unflatten(y, 0, batch) for key, y in zip(module.out_keys, results, strict=True)})
     return tensordict
 
 
