@@ -94,6 +94,20 @@ def test_a_model_that_has_run_is_converted_and_restored():
     np.testing.assert_array_equal(jobs[1](), expected[1])
 
 
+def test_a_model_whose_layers_were_converted_through_another():
+    model = small()
+    encoder = keras.Model(model.inputs[0], model.layers[0].output)
+    expected = encoder.predict_on_batch(X)
+    unpad.keras.accelerate(model)
+    with on_engine():
+        assert_close(unpad.keras.accelerate(encoder).predict_on_batch(X), expected)
+
+    with_engine = encoder.predict_function
+    unpad.keras.restore(model)
+    assert unpad.keras.restore(encoder).predict_function is not with_engine
+    np.testing.assert_array_equal(encoder.predict_on_batch(X), expected)
+
+
 def test_saved_models_and_copies_are_ordinary(tmp_path):
     model = unpad.keras.accelerate(small())
     expected = model(X)
@@ -161,6 +175,18 @@ def test_a_layer_that_cannot_be_served_is_left_with_a_warning(make, reason):
         unpad.keras.accelerate(keras.Sequential([served, left]))
     assert caught[0].filename == __file__
     assert ["inner_loop" in vars(layer) for layer in (served, left)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("package", "version"), [("keras", "3.9.2"), pytest.param("jaxlib", "0.4.38", marks=only_on("jax"))]
+)
+def test_an_old_library_is_left_with_a_warning(monkeypatch, package, version):
+    from unpad.keras import _backend, _layer
+
+    monkeypatch.setattr(f"{package}.__version__", version)
+    monkeypatch.setattr(_layer, "_BACKEND", _backend.load())
+    with pytest.warns(UserWarning, match=f"runs without unpad: {package} {version} is older than"):
+        assert "inner_loop" not in vars(unpad.keras.accelerate(layers.GRU(4)))
 
 
 def test_a_subclass_with_a_call_of_its_own_is_served():

@@ -1,6 +1,7 @@
 """What each of Keras's back ends supplies."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,11 @@ import keras
 
 from ._cells import Activation, Value
 from ._loop import Loop
+
+_OLDEST_KERAS = "3.10"
+"""Early releases compute something else under recurrent dropout."""
+_OLDEST_JAXLIB = "0.8.1"
+"""Early releases crash when the handlers are registered."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +38,25 @@ class Backend:
     """Its loop gives the state at a masked step, and has no use for `zero_output_for_mask` when unrolled."""
 
 
-def load() -> Backend | None:
-    """That of Keras, or None if it is not served."""
+def _too_old(package: str, oldest: str) -> str | None:
+    installed = importlib.import_module(package).__version__
+    found, needed = ([int(number) for number in re.findall(r"\d+", version)] for version in (installed, oldest))
+    return f"{package} {installed} is older than {oldest}" if found < needed else None
+
+
+def obstacle() -> str | None:
+    """Why no layer is served with the libraries that are installed. None if layers are."""
     name = keras.backend.backend()
     if name not in ("tensorflow", "jax", "torch"):
+        return f"the back end is {name}"
+    return _too_old("keras", _OLDEST_KERAS) or (_too_old("jaxlib", _OLDEST_JAXLIB) if name == "jax" else None)
+
+
+def load() -> Backend | None:
+    """That of Keras, or None if there is an `obstacle`."""
+    if obstacle():
         return None
-    backend: Backend = importlib.import_module(f"._{name}", __package__).BACKEND
+    backend: Backend = importlib.import_module(f"._{keras.backend.backend()}", __package__).BACKEND
     return backend
 
 

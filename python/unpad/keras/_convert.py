@@ -31,15 +31,14 @@ def accelerate(model: M) -> M:
     for layer in recurrent:
         if reason := _layer.obstacle(layer):
             warnings.warn(_layer.refusal(layer, reason), stacklevel=2)
-        elif not _layer.is_accelerated(layer):
+        else:
             served.append(layer)
     if served and _layer.is_compiled_without_engine(model):
         reason = "it has jit_compile=True, so only its direct calls are served"
         warnings.warn(_layer.refusal(model, reason), stacklevel=2)
     for layer in served:
         layer.inner_loop = MethodType(_layer.inner_loop, layer)
-    if served:
-        _forget_traces(layers)
+    _forget_traces(layers)
     return model
 
 
@@ -48,11 +47,9 @@ def restore(model: M) -> M:
     layers = _layers_of(model)
     from . import _layer
 
-    served = list(filter(_layer.is_accelerated, layers))
-    for layer in served:
+    for layer in filter(_layer.is_accelerated, layers):
         del layer.inner_loop
-    if served:
-        _forget_traces(layers)
+    _forget_traces(layers)
     return model
 
 
@@ -66,7 +63,10 @@ def _layers_of(model: Layer) -> list[Layer]:
 
 
 def _forget_traces(layers: list[Layer]) -> None:
-    """A model that has run keeps compiled functions, with the other loop in them."""
+    """A model that has run keeps compiled functions, with the other loop in them.
+
+    That may be so even if no layer has just been changed: another model that shares them may have been converted first.
+    """
     for model in layers:
         for job in ("train", "test", "predict"):
             if getattr(model, f"{job}_function", None) is not None:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import keras
 from keras import layers, ops
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend import common
 
 from . import _backend
 from ._activations import ACTIVATIONS
@@ -60,7 +60,7 @@ def obstacle(layer: Layer, x: Value | None = None) -> str | None:
     """Why the engine takes no call of `layer`, or none on `x`. None if it does."""
     cell = layer.cell
     if _BACKEND is None:
-        return f"the back end is {keras.backend.backend()}"
+        return _backend.obstacle()
     if type(layer).inner_loop not in _STOCK_LOOPS or ("inner_loop" in vars(layer) and not is_accelerated(layer)):
         return "it overrides inner_loop, which unpad would replace"
     if type(cell) not in _KINDS:
@@ -113,7 +113,7 @@ _serve_unseen = _BACKEND.hide(_serve) if _BACKEND else _serve
 def inner_loop(layer: Layer, sequences: Value, initial_state: Value, mask: Value, training: bool = False) -> Results:
     """As `keras.layers.RNN.inner_loop`."""
     results: Results | None = None
-    if _BACKEND is not None and not (in_symbolic_scope() or _BACKEND.is_exporting()):
+    if _BACKEND is not None and not (common.symbolic_scope.in_symbolic_scope() or _BACKEND.is_exporting()):
         results = _serve_unseen(_BACKEND, layer, sequences, initial_state, mask, training)
     if results is None:
         results = type(layer).inner_loop(layer, sequences, initial_state, mask, training)
