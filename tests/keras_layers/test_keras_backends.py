@@ -63,13 +63,62 @@ class TestTensorFlow:
 
     def test_a_jacobian(self, tf, model):
         def jacobian():
-            x = tf.constant(X[:1])
+            x = tf.constant(X[:1, :2])
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 y = model(x)
             return tape.jacobian(y, x)
 
         same_on_engine(model, jacobian)
+
+    def test_a_gradient_of_a_jacobian(self, tf):
+        layer = randomise(keras.Sequential([keras.Input((2, 3)), layers.SimpleRNN(2, go_backwards=True)]))
+
+        def gradients():
+            x = tf.constant(X[:, :2])
+            with tf.GradientTape() as outer:
+                with tf.GradientTape() as inner:
+                    inner.watch(x)
+                    y = layer(x)
+                penalty = tf.reduce_sum(inner.batch_jacobian(y, x) ** 2)
+            return outer.gradient(penalty, layer.trainable_weights)
+
+        same_on_engine(layer, gradients)
+
+    def test_two_tapes_outside_the_function(self, tf):
+        layer = randomise(keras.Sequential([keras.Input((2, 3)), layers.SimpleRNN(2, unroll=True)]))
+
+        def gradients():
+            x = tf.constant(X[:, :2])
+            with tf.GradientTape() as outer:
+                with tf.GradientTape() as inner:
+                    inner.watch(x)
+                    y = tf.function(lambda x: layer(x))(x)
+                penalty = tf.reduce_sum(inner.gradient(y, x) ** 2)
+            return outer.gradient(penalty, layer.trainable_weights)
+
+        same_on_engine(layer, gradients)
+
+    def test_a_vectorized_map_does_not_lose_the_gradient(self, tf):
+        layer = randomise(keras.Sequential([keras.Input((2, 3)), layers.SimpleRNN(2, unroll=True)]))
+        rows = tf.constant(X[:, None, :2])
+
+        def gradients(function=layer):
+            with tf.GradientTape() as tape:
+                y = tf.vectorized_map(lambda row: function(row), rows)
+            return tape.gradient(y, layer.trainable_weights)
+
+        same_with_a_warning(layer, gradients, "it is inside tf.vectorized_map")
+        traced = tf.function(lambda row: layer(row)).get_concrete_function(rows[0])
+        with pytest.raises(LookupError, match=r"unpad\.keras\.restore"):
+            gradients(traced)
+
+    def test_checking_numerics_is_left_to_keras(self, tf, model):
+        tf.debugging.enable_check_numerics()
+        try:
+            same_with_a_warning(model, lambda: model(X), "tf.debugging is watching")
+        finally:
+            tf.debugging.disable_check_numerics()
 
     def test_forward_mode(self, tf, model):
         def tangent():
@@ -137,6 +186,10 @@ class TestJax:
 
     def test_forward_mode_is_left_to_keras(self, jax, model):
         same_with_a_warning(model, lambda: jax.jacfwd(lambda x: model(x))(X), "it is being differentiated in forward")
+
+    def test_looking_for_nan_is_left_to_keras(self, jax, model):
+        with jax.debug_nans(True):
+            same_with_a_warning(model, lambda: model(X), "jax_debug_nans")
 
     def test_a_gpu_is_left_to_keras(self, jax, model, monkeypatch):
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

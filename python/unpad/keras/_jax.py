@@ -35,6 +35,8 @@ def _obstacle(x: Value | None) -> str | None:
         return f"JAX runs on a {platform}"
     if x is not None and any(caller in _FORWARD_MODE for caller in callers()):
         return "it is being differentiated in forward mode"
+    if x is not None and (jax.debug_nans.value or jax.debug_infs.value):  # The unused parts of a tape may hold either.
+        return "jax_debug_nans or jax_debug_infs is set"
     return None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import control_flow_util
 
 from .._arrays import Array
@@ -26,10 +27,20 @@ _UNSAVEABLE = (
     "This function was traced with unpad's engine in it. "
     "Call unpad.keras.restore(model) and trace it again, or use model.export."
 )
+_GRADIENT_LOST = (
+    "This function was traced with unpad's engine in it and then vectorized, which loses the engine's gradient. "
+    "Call unpad.keras.restore(model) and trace it again."
+)
 
 
 def _is_exporting() -> bool:
     return not tf.executing_eagerly() and any(caller.startswith(_EXPORTERS) for caller in callers())
+
+
+def _is_vectorizing() -> bool:
+    """`tf.vectorized_map` and a tape's `jacobian` rewrite what they trace, and drop its custom gradients."""
+    package = "tensorflow.python.ops.parallel_for."
+    return not tf.executing_eagerly() and any(caller.startswith(package) for caller in callers())
 
 
 def _obstacle(x: Value | None) -> str | None:
@@ -43,6 +54,10 @@ def _obstacle(x: Value | None) -> str | None:
         return "it is being compiled by XLA, as jit_compile=True asks"
     if tf.distribute.has_strategy():
         return "it runs under a tf.distribute strategy"
+    if _is_vectorizing():
+        return "it is inside tf.vectorized_map"
+    if op_callbacks.should_invoke_op_callbacks():  # The unused parts of a tape may hold NaN.
+        return "tf.debugging is watching every operation"
     return None
 
 
@@ -59,10 +74,11 @@ def _on_arrays(function: Callable[..., list[Array]], tensors: Sequence[Value], c
     return list(tf.numpy_function(function, tensors, [tensors[-1].dtype] * count, stateful=False, name="unpad"))
 
 
-def _shaped(value: Value, shape: Sequence[int | None]) -> Value:
+def _as_result(value: Value, shape: Sequence[int | None]) -> Value:
+    """Should a graph lose the custom gradient around it, differentiating it is an error, and does not give zeros."""
     tensor = tf.convert_to_tensor(value)
     tensor.set_shape(shape)
-    return tensor
+    return tensor if tf.executing_eagerly() else tf.raw_ops.PreventGradient(input=tensor, message=_GRADIENT_LOST)
 
 
 def _run(loop: Loop, mask: Value | None, operands: Sequence[Value]) -> list[Value]:
@@ -92,7 +108,7 @@ def _run(loop: Loop, mask: Value | None, operands: Sequence[Value]) -> list[Valu
                 found |= _backward(loop, mask, is_masked, operands, tape, gradients, chosen)
             return [None, *map(found.get, range(len(operands)))]
 
-        return [_shaped(result, shape) for result, shape in zip(results, shapes, strict=True)], gradient
+        return [_as_result(result, shape) for result, shape in zip(results, shapes, strict=True)], gradient
 
     return list(run(mask if is_masked else tf.constant(NO_MASK), *operands))
 
@@ -117,25 +133,36 @@ def _backward(
         targets = loop.backward(mask, arrays[:count], tape, whole, wanted, threads)
         return [targets[index] for index in chosen]
 
+    def is_unrolled() -> bool:
+        """TensorFlow cannot vectorize the gradient of the reference's loop."""
+        return operands[0].shape[1] is not None and _is_vectorizing()
+
+    def by_reference(mask: Value, tensors: Sequence[Value]) -> list[Value | None]:
+        # One tensor may be two operands, and each needs a gradient of its own.
+        distinct = [tf.identity(operand) for operand in tensors[:count]]
+        with tf.GradientTape() as inner:
+            inner.watch(distinct)
+            results = _reference.results(loop, mask if is_masked else None, distinct, is_unrolled())
+        return list(inner.gradient([results[i] for i in reached], [distinct[i] for i in chosen], tensors[count:]))
+
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def run(mask: Value, *tensors: Value) -> tuple[list[Value], Callable[..., list[Value | None]]]:
         def second(*seeds: Value | None) -> list[Value | None]:
-            # One tensor may be two operands, and each needs a gradient of its own.
             distinct = [tf.identity(tensor) for tensor in tensors]
             with tf.GradientTape() as outer:
                 outer.watch(distinct)
-                with tf.GradientTape() as inner:
-                    inner.watch(distinct[:count])
-                    results = _reference.results(loop, mask if is_masked else None, distinct[:count])
-                firsts = inner.gradient([results[i] for i in reached], [distinct[i] for i in chosen], distinct[count:])
+                firsts = by_reference(mask, distinct)
             seeded = [(a, b) for a, b in zip(firsts, seeds, strict=True) if a is not None and b is not None]
             return [None, *outer.gradient([first for first, _ in seeded], distinct, [seed for _, seed in seeded])]
 
         targets = _on_arrays(backward, [mask, tape, *tensors], len(chosen))
-        return [_shaped(target, tensors[index].shape) for target, index in zip(targets, chosen, strict=True)], second
+        return [_as_result(target, tensors[i].shape) for target, i in zip(targets, chosen, strict=True)], second
 
-    dense = [tf.convert_to_tensor(gradients[index]) for index in reached]
-    return dict(zip(chosen, run(mask, *operands, *dense), strict=True))
+    tensors = [*operands, *(tf.convert_to_tensor(gradients[index]) for index in reached)]
+    if not tf.executing_eagerly():
+        # The forward pass may be another function, whose tensors the second gradient cannot reach.
+        mask, *tensors = map(tf.identity, [mask, *tensors])
+    return dict(zip(chosen, by_reference(mask, tensors) if is_unrolled() else run(mask, *tensors), strict=True))
 
 
 BACKEND = Backend(
