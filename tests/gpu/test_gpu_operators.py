@@ -6,6 +6,7 @@ import torch
 import unpad.torch
 from gpu_case import DEVICE, ON_GPU, GpuCase, assert_near
 from torch.nn.utils import rnn
+from unpad.torch import _operators, _packing
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
 
@@ -47,6 +48,26 @@ class Operators(GpuCase):
         assert (padded.tolist(), lengths.tolist()) == ([[1, 0], [3, 0]], [2, 0])
         with self.assertRaisesRegex(RuntimeError, "must be sorted in decreasing order"):
             unpad.torch.pack_padded_sequence(x, [1, 3])
+
+    def test_empty_sequences_are_packed_with_gradients_whether_opted_in_or_not(self):
+        if not ON_GPU:
+            # The CPU's engine would take these calls.
+            self.patch(_packing, "_ours", lambda x: False)
+            self.patch(_operators._packing, "needs_standard_operations", lambda x: True)
+        x = torch.arange(1.0, 7.0, device=DEVICE).view(2, 3).requires_grad_()
+        packs = [
+            lambda: unpad.torch.pack_padded_sequence(x, [1, 0, 2], enforce_sorted=False),
+            lambda: unpad.torch.pack_padded_sequence(x, torch.tensor([1, 0, 2], device=DEVICE), enforce_sorted=False),
+            lambda: unpad.torch.pack_sequence([x[:1, 0], x[:0, 1], x[:, 2]], enforce_sorted=False),
+        ]
+        for is_enabled, pack in itertools.product([True, False], packs):
+            unpad.torch.set_cuda_enabled(is_enabled)
+            with torch.enable_grad():
+                packed = self.theirs(pack)
+                padded, lengths = unpad.torch.pad_packed_sequence(packed)
+                assert torch.autograd.grad(padded.sum(), x)[0].tolist() == [[1, 0, 1], [0, 0, 1]]
+            assert (padded.tolist(), lengths.tolist()) == ([[1, 0, 3], [0, 0, 6]], [1, 0, 2])
+            assert [each.device.type for each in (*packed, lengths)] == [DEVICE, "cpu", DEVICE, DEVICE, "cpu"]
 
     def test_reversal(self):
         lengths = torch.tensor([3, 0, 4, 1], dtype=torch.int32)

@@ -16,7 +16,7 @@ from .. import _native
 from .._arrays import I64
 from .._native import Layout
 from . import _cuda, _layouts, _operators
-from ._bridge import ArgumentError, AxesError, is_exporting, is_served, is_traced, is_vmapped, uncompiled
+from ._bridge import ArgumentError, AxesError, is_exporting, is_served, is_traced, is_vmapped, mode_obstacle, uncompiled
 from ._moves import rearranged, reversed_sequences
 
 
@@ -30,6 +30,13 @@ def _ours(x: object) -> bool:
 
 def _is_operator(x: object) -> bool:
     return _operators.is_recorded(x) or (isinstance(x, Tensor) and is_vmapped())
+
+
+def _packs_an_empty_one(x: object, lengths: Any) -> bool:
+    """In an eager call off the CPU. PyTorch's own packing refuses a length of 0."""
+    if not isinstance(x, Tensor) or torch.compiler.is_compiling() or mode_obstacle() is not None:
+        return False
+    return 0 in (lengths.flatten().tolist() if isinstance(lengths, Tensor) else lengths)
 
 
 def _joined(sequences: list[Tensor]) -> tuple[Tensor, Layout]:
@@ -147,6 +154,8 @@ def pack_padded_sequence(
         if _is_operator(input):
             return _operators.pack_padded(input, _whole(lengths), bool(batch_first), bool(enforce_sorted))
         lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
+        if _packs_an_empty_one(input, lengths):
+            return _operators.pack_padded(input, _whole(lengths), bool(batch_first), bool(enforce_sorted))
     return rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted)
 
 
@@ -177,7 +186,7 @@ def pack_sequence(sequences: list[Tensor], enforce_sorted: bool = True) -> Packe
         sequences = _listed(sequences)
         if _are_ours(sequences):
             return _pack(sequences, enforce_sorted)
-        if _is_operator(sequences[0]):
+        if _is_operator(sequences[0]) or _packs_an_empty_one(sequences[0], (each.size(0) for each in sequences)):
             lengths = torch.tensor([sequence.size(0) for sequence in sequences], device="cpu")
             return _operators.pack_padded(rnn.pad_sequence(sequences), lengths, False, bool(enforce_sorted))
     return rnn.pack_sequence(sequences, enforce_sorted)

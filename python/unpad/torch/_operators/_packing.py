@@ -50,7 +50,9 @@ def _pack_padded(x: Tensor, lengths: Tensor, batch_first: bool, enforce_sorted: 
             _layouts.to_packed(
                 _layouts.padded(x, torch.func.debug_unwrap(lengths).tolist(), batch_first), enforce_sorted
             )
-        return _portable.pack(x, lengths, batch_first)
+        data, batch_sizes, *orders = _portable.pack(x, lengths, batch_first)
+        # PyTorch keeps the indices beside the data. The meta device would lose their values.
+        return data, batch_sizes, *(order if x.is_meta else order.to(x.device) for order in orders)
     steps, batch = (x.size(1), x.size(0)) if batch_first else (x.size(0), x.size(1))
     batch_sizes, order, ranks = OPERATORS.packing_order(lengths, steps, batch, enforce_sorted)
     return OPERATORS.pack_rows(x, batch_sizes, order, batch_first, None), batch_sizes, order, ranks
@@ -67,7 +69,8 @@ def _pad_packed(
     if needs_standard_operations(data) or is_transformed():
         if not (is_traced() or torch.compiler.is_compiling()) and steps < batch_sizes.size(0):
             raise ValueError(f"total_length is {total}, but must be at least the longest length, {len(batch_sizes)}.")
-        return _portable.pad(data, batch_sizes, order, batch_first, value, steps)
+        padded, lengths = _portable.pad(data, batch_sizes, order, batch_first, value, steps)
+        return padded, lengths if lengths.is_meta else lengths.to(batch_sizes.device)
     padded, lengths = OPERATORS.pad_rows(data, batch_sizes, order, batch_first, value, steps)
     return padded, lengths
 
