@@ -93,6 +93,12 @@ class Scan(GpuCase):
         assert torch.equal(total, ys.sum(0))
         assert torch.equal(torch.autograd.grad(total.sum(), xs)[0], ys)
 
+    def test_a_draw_that_has_no_fused_form_is_not_taken_for_a_constant(self):
+        gamma = torch.distributions.Gamma(torch.ones(8, device=DEVICE), 1.0)
+        with self.assertWarnsRegex(UserWarning, "random numbers"):
+            _, ys = unpad.torch.scan(lambda _, x: (None, x + gamma.sample()), None, torch.zeros(2, 1, 8, device=DEVICE))
+        assert not torch.equal(ys[0], ys[1])
+
     def test_a_result_that_is_wider_than_the_inputs_keeps_its_range(self):
         xs = torch.full((2, 1, 1), 300.0, dtype=torch.float16, device=DEVICE)
         _, ys = self.ours(fused, lambda _, x: (None, x.float().square()), None, xs)

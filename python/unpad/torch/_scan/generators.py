@@ -38,9 +38,11 @@ def _are_twisters_readable() -> bool:
 _ARE_TWISTERS_READABLE = _are_twisters_readable()
 
 
-def generator_states() -> tuple[object, ...]:
-    """Those of PyTorch's, NumPy's and Python's own generators."""
+def generator_states(device: torch.device) -> tuple[object, ...]:
+    """Those of PyTorch's, NumPy's and Python's own generators. PyTorch has one more for a `device` that is a GPU."""
     state, numpys = torch.default_generator.get_state(), np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        state = torch.cat([state, torch.cuda.get_rng_state(device)])
     pytorchs = ctypes.string_at(state.data_ptr(), state.nbytes)
     if _ARE_TWISTERS_READABLE and type(numpys) is np.random.MT19937 and type(_PYTHONS) is random.Random:
         return pytorchs, _bytes_at(numpys.ctypes.state_address), _bytes_at(id(_PYTHONS) + _HEADER_BYTES)

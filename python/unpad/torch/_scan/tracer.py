@@ -284,13 +284,14 @@ def trace(step: FlatStep, inputs: Sequence[Tensor], leading: int, new_graph: Cal
     # Another thread may draw meanwhile, but hardly every time. Normal numbers are drawn in pairs, at every other call.
     is_suspect = False
     for _ in range(_MOST_TRACES):
-        before = generator_states()
+        graph = new_graph()
+        before = generator_states(graph.device)
         step.forget()
         try:
-            traced = _trace(step, inputs, leading, new_graph())
+            traced = _trace(step, inputs, leading, graph)
         except Unsupported as error:
             raise Untraceable("argument or result", str(error)) from error
-        has_drawn = generator_states() != before
+        has_drawn = generator_states(graph.device) != before
         if not (has_drawn or is_suspect):
             return traced
         is_suspect = has_drawn
