@@ -127,6 +127,18 @@ class Layers(GpuCase):
         for lengths in table[1], table[:, 1], table[0, 1].expand(2), table[1].int():
             assert_near(self.ours(ours, x, lengths=lengths), oracle(theirs, x, lengths.tolist()))
 
+    def test_lengths_as_a_list_of_tensors_on_the_device(self):
+        ours, theirs = pair("GRU", 7, 11)
+        x, lengths = torch.randn(3, 2, 7, device=DEVICE), list(torch.tensor([3, 1], device=DEVICE))
+        assert_near(self.ours(ours, x, lengths=lengths), oracle(theirs, x, [3, 1]))
+
+    def test_an_additive_mask_is_refused_whoever_runs_the_call(self):
+        for dtype in torch.float32, torch.float64:
+            ours, _ = pair("GRU", 7, 11, dtype)
+            mask = torch.tensor([[0, 0], [0, -torch.inf]], device=DEVICE)
+            with self.subTest(str(dtype)), self.assertRaisesRegex(ValueError, "mask"):
+                ours(torch.ones(2, 2, 7, dtype=dtype, device=DEVICE), mask=mask)
+
     def test_weights_are_never_stale(self):
         ours, theirs = pair("GRU", 7, 11)
         x = torch.randn(3, 2, 7, device=DEVICE)

@@ -156,7 +156,11 @@ def writable_view(tensor: Tensor) -> Array:
 
 def plain(value: Any) -> Any:
     """Lengths, indices or a mask, as NumPy can take them."""
-    return view(value.cpu()) if isinstance(value, Tensor) and value.dtype is not torch.bfloat16 else value
+    if isinstance(value, Tensor):
+        return value if value.dtype is torch.bfloat16 else view(value.cpu())
+    if isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+        return list(map(plain, value))
+    return value
 
 
 def padding(value: float, dtype: torch.dtype) -> Tensor:

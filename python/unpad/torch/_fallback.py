@@ -108,6 +108,8 @@ def _time_first(layer: nn.RNNBase | None, call: Call) -> list[Tensor]:
     is_onnx = not is_tracing and is_symbolic and torch.onnx.is_in_onnx_export()
     if lengths is not None and not is_symbolic:
         _check_lengths(x, lengths)
+    if mask is not None and mask.dtype is not torch.bool and not (is_symbolic or is_transformed()):
+        _layouts.padded(x, None, False, mask)  # Refuses a mask that is meant to be added to scores.
     if reset is not None and (is_tracing or is_onnx):
         raise NotImplementedError("a call with reset cannot be traced, or exported to ONNX: no operator takes one.")
 
