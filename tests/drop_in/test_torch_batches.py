@@ -97,6 +97,20 @@ def test_a_jagged_tensor_goes_in_and_comes_out(kind):
     )
 
 
+def test_a_jagged_output_pads_as_its_input_does():
+    nested = jagged([torch.randn(2, 3), torch.randn(4, 3)])
+    assert (
+        unpad.torch.GRU(3, 3)(nested)[0].to_padded_tensor(0.0).shape == nested.to_padded_tensor(0.0).shape == (2, 4, 3)
+    )
+
+
+@pytest.mark.without_engine
+def test_pytorchs_own_code_refuses_an_additive_mask_too():
+    layer, additive = unpad.torch.GRU(3, 4), torch.tensor([[0.0, 0.0, -torch.inf]] * 2)
+    with pytest.raises(ValueError, match="mask holds -inf"):
+        torch.vmap(lambda x, mask: layer(x, mask=mask))(torch.randn(2, 3, 3), additive)
+
+
 def test_a_jagged_tensor_is_not_copied(monkeypatch):
     nested, seen, forward = jagged([torch.randn(2, 3), torch.randn(4, 3)]), [], unpad._native.forward
 

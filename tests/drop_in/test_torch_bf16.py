@@ -106,6 +106,22 @@ def test_a_cpu_with_amx_leaves_large_plain_calls_to_pytorch(monkeypatch):
 
 
 @pytest.mark.without_engine
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_cell_that_is_left_to_pytorch_computes_its_weights_once(kind, monkeypatch):
+    monkeypatch.setattr(_cpu, "_LEAST_TO_STREAM", 1)
+    stock, x = kind(3, 4, bias=kind is nn.GRUCell, dtype=torch.bfloat16), torch.randn(1, 3).bfloat16()
+    nn.utils.parametrize.register_parametrization(stock, "weight_hh", nn.Dropout())
+    results = []
+    for cell in (twin(stock), stock):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            results.append([cell(x, cell(x)), cell(x[0]), torch.rand(1)])
+            with pytest.raises(ValueError, match="1D or 2D"):
+                cell(x[None])
+    assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.without_engine
 def test_one_row_of_a_very_wide_cell_is_left_to_pytorch_unless_it_is_frozen_or_trains(monkeypatch):
     heard, cell, x = [], unpad.torch.RNNCell(3, 4, dtype=torch.bfloat16), torch.randn(2, 3).bfloat16()
     monkeypatch.setattr(_cpu, "_LEAST_TO_STREAM", 28)

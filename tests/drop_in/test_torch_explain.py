@@ -147,6 +147,28 @@ def test_loops_written_by_hand_are_found():
     assert "nothing to gain" in explained(model, lambda: [model.deep(X) for _ in range(9)])
 
 
+def test_a_loop_around_a_layer_gets_the_layers_share_and_tip(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+
+    class Layer(nn.GRU):
+        def forward(self, x, h):
+            return clock.taking(1, 0)(super().forward(x[None], h)[1])
+
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = Layer(3, 4)
+
+        def forward(self, x):
+            return clock.taking(30, 0)(stepped(self.layer, lambda h: h * torch.tensor([[1.0], [0.0]]), x=x))
+
+    agent = accelerate(Agent())
+    text = explained(agent, lambda: agent(X))
+    assert "outside the loop too" in text and "alone took 25%, for at most 1.3 times" in text
+    assert "reset=" in text and "scan" not in text
+
+
 def test_the_next_thing_to_try():
     layer, cell = accelerate(nn.GRU(3, 4)), accelerate(nn.GRUCell(3, 4))
     padded = X.clone()

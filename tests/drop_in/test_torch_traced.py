@@ -105,6 +105,18 @@ def test_one_graph_serves_every_size(call, kind, backend, engine):
 
 
 @slow
+def test_lengths_from_tolist_stay_in_the_graph():
+    layer, x = unpad.torch.GRU(3, 4), torch.randn(5, 2, 3)
+
+    def call(lengths):
+        return layer(pack_padded_sequence(x, lengths.tolist()))[1], layer(x, lengths=lengths.tolist())[1]
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for lengths in torch.tensor([[5, 2], [3, 1]]):
+        assert_close(compiled(lengths), call(lengths))
+
+
+@slow
 def test_compiled_dropout_autocast_and_jagged_tensors():
     layer, x = unpad.torch.LSTM(3, 4, 2, dropout=0.5, batch_first=True), torch.randn(2, 5, 3)
     compiled, results = torch.compile(layer, fullgraph=True, backend="aot_eager"), []

@@ -163,6 +163,12 @@ def plain(value: Any) -> Any:
     return value
 
 
+def as_counts(lengths: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Lengths that are no tensor, on the CPU. In a trace, `as_tensor` would need the values that `tolist` gave."""
+    make = torch.tensor if isinstance(lengths, (list, tuple)) else torch.as_tensor
+    return make(lengths, dtype=dtype, device="cpu")
+
+
 def padding(value: float, dtype: torch.dtype) -> Tensor:
     """`value` with no axes, on the CPU. PyTorch only refuses an overflow if it fills more than one element."""
     return torch.full([2], value, dtype=dtype, device="cpu")[0]

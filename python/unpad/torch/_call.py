@@ -134,7 +134,9 @@ def close_layer(
     if isinstance(input, PackedSequence):
         return PackedSequence(outputs[0], *input[1:]), as_state(outputs[1:])
     if call.offsets is not None:
-        y = torch.nested.nested_tensor_from_jagged(outputs[0], call.offsets, cast(Tensor | None, call.lengths))
+        # Without its greatest length, `to_padded_tensor` would pad the output to the sum of the lengths.
+        lengths, (least, most) = cast(Tensor | None, call.lengths), _private.known_extremes(input)
+        y = torch.nested.nested_tensor_from_jagged(outputs[0], call.offsets, lengths, min_seqlen=least, max_seqlen=most)
         return y, as_state(outputs[1:])
     if input.ndim == 2:
         outputs = without_batch_axis(outputs)

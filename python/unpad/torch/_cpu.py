@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, bfloat16, is_grad_enabled, nn
 
 from .. import _native
 from .._arrays import mask
@@ -30,43 +30,44 @@ _cell_run = cache(Run)
 
 def why_slower(module: nn.Module, call: Call) -> str | None:
     """Why PyTorch's kernels are the faster for a call in bf16. None if they are not, or if it has padding to skip."""
-    if any(part is not None for part in (call.lengths, call.mask, call.packed, call.offsets, call.reset)):
+    if not (call.is_cell or call.lengths is call.mask is call.packed is call.offsets is call.reset is None):
         return None
     x, weight_ih, weight_hh = call.x, call.weights[0], call.weights[1]
-    batch = x.size(0 if call.is_cell else 1)
+    batch = x.shape[-2]
     if HAS_AMX and batch >= _TILE_ROWS and batch * weight_hh.numel() >= _LEAST_FOR_AMX:
         is_outrun = _engine.rounds(x, call.state, call.weights) and _native.bf16_level() != "amx"
         return "it multiplies large bf16 matrices faster on this CPU, with AMX" if is_outrun else None
-    is_one_step = batch == 1 and (call.is_cell or x.size(0) == 1)
+    is_one_step = batch == 1 and (call.is_cell or x.shape[0] == 1)
     if not is_one_step or weight_ih.numel() + weight_hh.numel() < _LEAST_TO_STREAM:
         return None
-    is_plain = x.dtype is weight_hh.dtype is torch.bfloat16 and not is_frozen(module)
-    trains = torch.is_grad_enabled() and weight_hh.requires_grad
+    is_plain = x.dtype is weight_hh.dtype is bfloat16 and not is_frozen(module)
+    trains = is_grad_enabled() and weight_hh.requires_grad
     return "it reads very large bf16 weights faster for one step of one sequence" if is_plain and not trains else None
 
 
 def run(module: nn.Module, call: Call) -> list[Tensor]:
-    rounds = _engine.rounds(call.x, call.state, call.weights)
+    structure, weights, x, state = call[:4]
+    rounds = _engine.rounds(x, state, weights)
     if call.is_cell:
-        return _run(_cell_run(call.structure, None, None, rounds), call.x, call.state, call.weights, module)
+        return _run(_cell_run(structure, None, None, rounds), x, state, weights, module)
     layout = _layouts.of_call(call)
     reset = None if call.reset is None else mask("reset", plain(call.reset))
     if not call.dropout:
-        return _run(Run(call.structure, layout, reset, rounds), call.x, call.state, call.weights, module)
+        return _run(Run(structure, layout, reset, rounds), x, state, weights, module)
     if call.lengths is None and call.mask is None:
-        return _by_layer(Run(call.structure, layout, reset, rounds), call.x, call.state, call.weights, call.dropout)
+        return _by_layer(Run(structure, layout, reset, rounds), x, state, weights, call.dropout)
 
     # Neither masks nor activations are to be made of the padding.
     packed = _native.packed_layout(layout, False)[0]
     reset = None if reset is None else between(layout, packed)(reset, np.array(False))
-    x = rearranged(call.x, layout, packed)
-    y, *state = _by_layer(Run(call.structure, packed, reset, rounds), x, call.state, call.weights, call.dropout)
+    x = rearranged(x, layout, packed)
+    y, *state = _by_layer(Run(structure, packed, reset, rounds), x, state, weights, call.dropout)
     return [rearranged(y, packed, layout), *state]
 
 
 def _run(run: Run, x: Tensor, state: list[Tensor], weights: list[Tensor], module: nn.Module | None) -> list[Tensor]:
     """`module` is the one whose weights these are, if they are all of them."""
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for tensor in (*weights, x, *state):
             if tensor.requires_grad:
                 defers = _deferred.pays(run, x, weights)

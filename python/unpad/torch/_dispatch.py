@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, bfloat16, is_autocast_enabled, nn
 
 from . import _cpu, _cuda, _cuda_layers, _fallback
 from ._call import Call
+from ._private import has_any_autocast
 
 Observer: TypeAlias = Callable[[nn.Module, str | None], None]
 """Is given a layer or a cell, and why PyTorch's code took its call: None if the engine did."""
@@ -34,7 +35,7 @@ def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
     if is_ours_on_gpu := not call.is_cell and _cuda.is_enabled_on(call.x.device):
         outputs = _cuda_layers.run(call)
     elif call.x.is_cpu:
-        may_lose = _cpu.HAS_AMX or call.x.dtype is torch.bfloat16
+        may_lose = _cpu.HAS_AMX or call.x.dtype is bfloat16
         try:
             outputs = (may_lose and _cpu.why_slower(module, call)) or _cpu.run(module, call)
         except BufferError as error:
@@ -44,7 +45,7 @@ def run(module: nn.RNNBase | nn.RNNCellBase, call: Call) -> list[Tensor]:
         reason, outputs = outputs, _fallback.run(module, call)
         if is_ours_on_gpu:
             outputs = _cuda_layers.as_own(outputs)
-        elif call.x.is_cpu and torch.is_autocast_enabled("cpu"):
+        elif has_any_autocast() and call.x.is_cpu and is_autocast_enabled("cpu"):
             outputs = _in_engines_dtypes(call, outputs)
     if OBSERVERS:
         report(module, reason)

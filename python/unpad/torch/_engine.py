@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, get_num_threads, is_autocast_enabled
 
 from .. import _native
 from .._arrays import Array
 from ._bridge import profiled
-from ._private import is_profiling
+from ._private import has_any_autocast, is_profiling
 from ._steps import Structure
 
 
@@ -37,10 +37,10 @@ class Wanted(NamedTuple):
 
 def rounds(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """Whether PyTorch would multiply these in bf16. Neither the sizes nor the CPU have a say."""
-    if not torch.is_autocast_enabled("cpu"):
-        return x.dtype is torch.bfloat16
+    if not (has_any_autocast() and is_autocast_enabled("cpu")):
+        return x.dtype is bfloat16
     has_double = any(tensor.dtype is torch.float64 for tensor in (x, *state, *weights))
-    return torch.get_autocast_dtype("cpu") is torch.bfloat16 and not has_double
+    return torch.get_autocast_dtype("cpu") is bfloat16 and not has_double
 
 
 def forward(
@@ -56,7 +56,8 @@ def forward(
     An empty `state` is zero. `frozen` is the same weights, packed. The output has the dtype of `x`.
     The tape is filled up with zeros to `record` numbers, if it has fewer.
     """
-    arguments = (run, x, state, weights, frozen, record, torch.is_autocast_enabled("cpu"), torch.get_num_threads())
+    is_cast = has_any_autocast() and is_autocast_enabled("cpu")
+    arguments = (run, x, state, weights, frozen, record, is_cast, get_num_threads())
     if is_profiling():
         return profiled(run.structure.mode.lower(), _native.forward, *arguments)
     return _native.forward(*arguments)
@@ -74,5 +75,5 @@ def backward(
 
     They are float32 or float64, as the arithmetic is.
     """
-    name, threads = f"{run.structure.mode.lower()}_backward", torch.get_num_threads()
+    name, threads = f"{run.structure.mode.lower()}_backward", get_num_threads()
     return profiled(name, _native.backward, run, tape, x, weights, incoming, wanted, threads)

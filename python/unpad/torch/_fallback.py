@@ -15,6 +15,8 @@ from ._portable import by_lengths
 from ._steps import run_steps
 
 _STOCK: dict[str, Any] = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": nn.RNN}
+_SIMPLE_KERNELS = {"GRU": torch.gru_cell, "RNN_TANH": torch.rnn_tanh_cell, "RNN_RELU": torch.rnn_relu_cell}
+"""The cells whose state is one tensor."""
 
 
 def as_leaf(module: nn.Module, proxy: fx.Proxy, *arguments: object, **options: object) -> Any:
@@ -45,7 +47,7 @@ def in_pytorch(
 def run(module: Any, call: Call) -> list[Tensor]:
     """A `call` of a layer or a cell. A layer's can do without its `module`, but then runs step by step."""
     if call.is_cell:
-        return _parts(module._in_pytorch(call.x, as_state(call.state) if call.state else None))
+        return _cell(module, call)
     if call.packed is not None and module is not None and call.reset is None and _suits_stock(call.packed):
         y, *state = _stock(module, call.packed, call.state)
         return [y.data, *state]
@@ -56,6 +58,17 @@ def run(module: Any, call: Call) -> list[Tensor]:
     reset, mask = [None if marks is None else marks.t() for marks in (call.reset, call.mask)]
     y, *state = _time_first(module, call._replace(x=call.x.transpose(0, 1), batch_first=False, reset=reset, mask=mask))
     return [y.transpose(0, 1), *state]
+
+
+def _cell(cell: nn.RNNCellBase, call: Call) -> list[Tensor]:
+    """PyTorch's kernel. Its `forward` would compute a parametrised weight a second time."""
+    (mode, _, _), weights, x, state = call[:4]
+    if x.ndim != 2 or (state and not state[0].ndim == state[-1].ndim == 2):
+        raise ValueError("its input or its state has too few or too many axes")
+    state = state or [x.new_zeros(x.shape[0], cell.hidden_size)] * (2 if mode == "LSTM" else 1)
+    if mode == "LSTM":
+        return [*torch.lstm_cell(x, state, *weights)]
+    return [_SIMPLE_KERNELS[mode](x, state[0], *weights)]
 
 
 def step_cell(call: Call) -> list[Tensor]:
@@ -93,6 +106,14 @@ def _check_lengths(x: Tensor, lengths: Tensor) -> None:
         raise ArgumentError(f"lengths must be {batch} whole numbers, each from 0 to {steps}.")
 
 
+def _check_mask(mask: Tensor) -> None:
+    """One that is added to attention scores has 0 where a step is real, and would be read inside out."""
+    values = torch.func.debug_unwrap(mask)
+    if mask.dtype.is_signed and not (values >= 0).all():
+        least = values.min().item()
+        raise ArgumentError(f"mask holds {least}, but must be true or 1 where a step is real, and 0 elsewhere.")
+
+
 def _time_first(layer: nn.RNNBase | None, call: Call) -> list[Tensor]:
     """`call.x` is `[time, batch, features]`."""
     x, reset, mask = call.x, call.reset, call.mask
@@ -108,8 +129,8 @@ def _time_first(layer: nn.RNNBase | None, call: Call) -> list[Tensor]:
     is_onnx = not is_tracing and is_symbolic and torch.onnx.is_in_onnx_export()
     if lengths is not None and not is_symbolic:
         _check_lengths(x, lengths)
-    if mask is not None and mask.dtype is not torch.bool and not (is_symbolic or is_transformed()):
-        _layouts.padded(x, None, False, mask)  # Refuses a mask that is meant to be added to scores.
+    if mask is not None and not is_symbolic:
+        _check_mask(mask)
     if reset is not None and (is_tracing or is_onnx):
         raise NotImplementedError("a call with reset cannot be traced, or exported to ONNX: no operator takes one.")
 

@@ -31,6 +31,8 @@ class Freezable:
 
 
 _FROZEN: WeakKeyDictionary[nn.Module, _Packed | None] = WeakKeyDictionary()
+_has_frozen = False
+"""Whether `freeze` was ever called. A weak dictionary is written in Python, and a small call notices asking it."""
 
 
 def _pack(run: Run, weights: Sequence[Tensor]) -> _native.Rnn:
@@ -47,7 +49,7 @@ def _pack(run: Run, weights: Sequence[Tensor]) -> _native.Rnn:
 
 def packed_weights(module: nn.Module, run: Run, weights: Sequence[Tensor]) -> _native.Rnn | None:
     """Those of a frozen module. They are packed again after any change that PyTorch tracks."""
-    if not _FROZEN or module not in _FROZEN:
+    if not _has_frozen or module not in _FROZEN:
         return None
     stamps = [(w.data_ptr(), w.shape, w.stride(), 0 if w.is_inference() else _private.version(w)) for w in weights]
     packed = _FROZEN.get(module)
@@ -58,7 +60,7 @@ def packed_weights(module: nn.Module, run: Run, weights: Sequence[Tensor]) -> _n
 
 
 def is_frozen(module: nn.Module) -> bool:
-    return module in _FROZEN
+    return _has_frozen and module in _FROZEN
 
 
 def freeze(model: M) -> M:
@@ -67,10 +69,12 @@ def freeze(model: M) -> M:
     They serve the calls that need no gradient, and are packed by the first call. A later write that PyTorch
     does not track, such as one through `.data`, takes effect only after another `freeze`, or `unfreeze`.
     """
+    global _has_frozen
     check_model(model)
     modules = [module for module in model.modules() if isinstance(module, Freezable)]
     if not modules:
         raise ValueError("the model has no accelerated layer or cell to freeze. Call accelerate first.")
+    _has_frozen = True
     _FROZEN.update(dict.fromkeys(modules))
     return model
 

@@ -16,7 +16,17 @@ from .. import _native
 from .._arrays import I64
 from .._native import Layout
 from . import _cuda, _layouts, _operators
-from ._bridge import ArgumentError, AxesError, is_exporting, is_served, is_traced, is_vmapped, mode_obstacle, uncompiled
+from ._bridge import (
+    ArgumentError,
+    AxesError,
+    as_counts,
+    is_exporting,
+    is_served,
+    is_traced,
+    is_vmapped,
+    mode_obstacle,
+    uncompiled,
+)
 from ._moves import rearranged, reversed_sequences
 
 
@@ -73,7 +83,7 @@ def _whole(lengths: Any) -> Tensor:
     if isinstance(lengths, Tensor):
         whole = lengths.long() if lengths.is_meta else lengths.long().cpu()
     else:
-        whole = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
+        whole = as_counts(lengths, torch.int64)
     if whole.ndim != 1:
         raise AxesError(f"lengths has shape {list(whole.shape)}, but must have one axis.")
     return whole

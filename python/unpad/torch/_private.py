@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_exporting
 
 from .. import _native
 
@@ -38,6 +39,8 @@ def _find(path: str, stand_in: object = _no) -> Any:
 
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing")
 is_profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled")
+has_any_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled")
+"""On any device. It is quicker than asking about one, whose name has to be parsed."""
 is_batch_of_gradients: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor")
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
 """Tells one run of the autograd engine from every other."""
@@ -118,7 +121,7 @@ def is_surely_eager() -> bool:
     """A quick test that no name is missing, and that nothing traces, transforms or watches operations."""
     if MISSING or is_jit_tracing() or _count_dispatch_modes() or _are_transforms_active():
         return False
-    return forward_ad._current_level < 0 and not torch.compiler.is_exporting()
+    return forward_ad._current_level < 0 and not is_exporting()
 
 
 def has_vmap() -> bool:
@@ -129,6 +132,11 @@ def has_vmap() -> bool:
 def is_jagged_in_time(nested: Tensor) -> bool:
     """Whether the second axis is the jagged one."""
     return getattr(nested, "_ragged_idx", 1) == 1
+
+
+def known_extremes(nested: Tensor) -> tuple[int | None, int | None]:
+    """The least and the greatest length, where a jagged tensor knows them without looking at its offsets."""
+    return getattr(nested, "_maybe_min_seqlen", None), getattr(nested, "_maybe_max_seqlen", None)
 
 
 def output_kinds(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:

@@ -41,6 +41,8 @@ class Record:
     """The calls that unpad saw, by why it left them to PyTorch. None stands for the engine."""
     loop: str | None = None
     """Why it looks like a loop written by hand."""
+    looped: "Record | None" = None
+    """The module that the loop calls, if it was found by that."""
     repeats: int = 0
     """The steps of that loop in the last call."""
     signs: Counter[str] = field(default_factory=Counter)
@@ -100,6 +102,8 @@ class Observer:
         self.records = {id(module): Record(module, is_recurrent(module)) for module in model.modules()}
         self.listed = Stopwatch()
         """The time in listed modules, of which one may be inside another."""
+        self.recurrent = Stopwatch()
+        """The part of that time in recurrent modules."""
         self._frames = _Frames()
         self._overhead = 0.0
         self._start = time.perf_counter()
@@ -213,6 +217,8 @@ class Observer:
                 span = Span(record.watch, self._now() - frame.start, self._now)
                 span.follow_backward(outputs, frame.first_node)
                 frame.spans = [span]
+                if record.is_recurrent and not any(outer.record.is_recurrent for outer in stack):
+                    span.add_to(self.recurrent)
             if stack:
                 stack[-1].children[id(module)] += 1
                 stack[-1].steps = max(stack[-1].steps, frame.steps)
@@ -228,7 +234,7 @@ class Observer:
         for key, count in frame.children.most_common():
             child = self.records[key].module
             if count >= max(LOOP, frame.repeats + 1) and _has_matrix(child):
-                frame.repeats = count
+                frame.repeats, record.looped = count, self.records[key]
                 record.loop = f"it calls {self.name(child)} {count} times in a call"
         # Its products are only watched once.
         frame.repeats = record.repeats = frame.repeats or record.repeats

@@ -39,8 +39,12 @@ class Report:
             return "There is no recurrent module, and no sign of a loop written by hand: nothing to gain here."
         seconds = max(observer.seconds, 1e-9)
         share = min(observer.listed.seconds / seconds, 1.0)
-        gain = f"{1 / (1 - share):.1f} times as fast" if share < 0.99 else "over 100 times as fast"
-        summary = f"Recurrent code took {share:.0%} of {_duration(seconds)}. At most, the program could get {gain}."
+        summary = f"Recurrent code took {share:.0%} of {_duration(seconds)}."
+        summary += f" At most, the program could get {_gain(share)}."
+        if not all(record.is_recurrent for record in listed):
+            summary += " That counts all that a module with a loop does, outside the loop too."
+            if part := min(observer.recurrent.seconds / seconds, 1.0):
+                summary += f" The recurrent modules alone took {part:.0%}, for at most {_gain(part)}."
         notes = self._grouped([(self._note(record), record) for record in listed], _NOTES)
         tips = self._grouped([(tip, record) for record in listed for tip in _tips(record)], _TIPS)
         if share < _LITTLE:
@@ -92,6 +96,11 @@ class Report:
         return f"missed, because {reason}" if reason else "not accelerated"
 
 
+def _gain(share: float) -> str:
+    """If that share of the time were saved."""
+    return f"{1 / (1 - share):.1f} times as fast" if share < 0.99 else "over 100 times as fast"
+
+
 def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
@@ -111,8 +120,9 @@ def _tips(record: Record) -> Iterator[str]:
     if not record.calls:
         return
     if not record.is_recurrent:
-        if record.loop:
-            yield "write the loop's body as step(state, x), and run it with unpad.torch.scan"
+        # A loop that is there to zero the state goes away with the tip for the module in it.
+        if record.loop and not (record.looped and record.looped.signs["zeroed"]):
+            yield "if a step needs the last one, write it as step(state, x) for unpad.torch.scan. If not, batch them"
         return
     if not is_ours(module):
         if not is_convertible(module) or obstacle(module):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ... import _native
 from ..._arrays import mask as as_flags
 from .. import _engine, _fallback, _layouts, _portable
-from .._bridge import is_traced, plain
+from .._bridge import as_counts, is_traced, plain
 from .._call import Call
 from .._engine import Run, Wanted
 from .._steps import Structure
@@ -27,7 +27,7 @@ _CALL = (
 
 
 def _flattened(call: Call) -> tuple[object, ...]:
-    lengths = None if call.lengths is None else torch.as_tensor(call.lengths)
+    lengths = call.lengths if call.lengths is None or isinstance(call.lengths, Tensor) else as_counts(call.lengths)
     packing = (None, None) if call.packed is None else (call.packed.batch_sizes, _portable.sorted_indices(call.packed))
     described = (call.batch_first, lengths, call.mask, call.offsets, *packing, call.reset)
     return call.x, call.state, call.weights, *call.structure, *described
