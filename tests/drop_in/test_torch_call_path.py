@@ -87,3 +87,16 @@ def test_features_that_lie_far_apart_give_the_same_bits(order):
         assert apart.stride(-1) > 1
         assert_close(layer(apart, lengths=lengths), layer(x, lengths=lengths), rtol=0, atol=0)
         assert torch.equal(layer(packed._replace(data=packed.data.t().contiguous().t()))[1], layer(packed)[1])
+
+
+@pytest.mark.parametrize(("kind", "name"), [(nn.GRU, "weight_ih_l0"), (nn.GRUCell, "weight_ih")])
+def test_an_attribute_that_hides_a_parameter_is_the_weight(kind, name):
+    x, halved = torch.randn(5, 3), property(lambda module: module._parameters[name] / 2)
+    for hide in (
+        lambda module: vars(module).update({name: halved.fget(module)}),
+        lambda module: setattr(type(module), name, halved) if type(module).__name__ == "Subclass" else None,
+    ):
+        for stock in (kind(3, 4), type("Subclass", (kind,), {})(3, 4)):
+            ours = twin(stock)
+            hide(ours), hide(stock)
+            assert_close(ours(x), stock(x))

@@ -153,7 +153,7 @@ def test_a_loop_around_a_layer_gets_the_layers_share_and_tip(monkeypatch):
 
     class Layer(nn.GRU):
         def forward(self, x, h):
-            return clock.taking(1, 0)(super().forward(x[None], h)[1])
+            return clock.taking(1, 0)(super().forward(x, h)[1])
 
     class Agent(nn.Module):
         def __init__(self):
@@ -161,7 +161,7 @@ def test_a_loop_around_a_layer_gets_the_layers_share_and_tip(monkeypatch):
             self.layer = Layer(3, 4)
 
         def forward(self, x):
-            return clock.taking(30, 0)(stepped(self.layer, lambda h: h * torch.tensor([[1.0], [0.0]]), x=x))
+            return clock.taking(30, 0)(stepped(self.layer, lambda h: h * torch.tensor([[1.0], [0.0]]), x=x[:, None]))
 
     agent = accelerate(Agent())
     text = explained(agent, lambda: agent(X))

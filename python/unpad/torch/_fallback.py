@@ -65,7 +65,9 @@ def _cell(cell: nn.RNNCellBase, call: Call) -> list[Tensor]:
     (mode, _, _), weights, x, state = call[:4]
     if x.ndim != 2 or (state and not state[0].ndim == state[-1].ndim == 2):
         raise ValueError("its input or its state has too few or too many axes")
-    state = state or [x.new_zeros(x.shape[0], cell.hidden_size)] * (2 if mode == "LSTM" else 1)
+    if not state:
+        zeros = torch.zeros(x.shape[0], cell.hidden_size, dtype=x.dtype, device=x.device)
+        state = [zeros, zeros]
     if mode == "LSTM":
         return [*torch.lstm_cell(x, state, *weights)]
     return [_SIMPLE_KERNELS[mode](x, state[0], *weights)]

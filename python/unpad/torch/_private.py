@@ -22,6 +22,9 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module holds those."""
 BOUND_CALLS = ("forward", "_compiled_call_impl")
 """The attributes of an instance that take over its calls."""
+_OUR_CLASSES = __package__
+"""Their `__module__`. Any other class may have attributes that hide a module's parameters."""
+_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -185,9 +188,10 @@ def layer_weights(layer: nn.RNNBase) -> list[Tensor]:
         return [getattr(layer, name) for name in layer._flat_weights_names]
     if not _has_flat_weights:
         return [weight for direction in layer.all_weights for weight in direction]
-    # Weight drop, pruning and parametrisations supply other tensors than the parameters.
-    parameters = map(layer._parameters.get, layer._flat_weights_names)
-    if not all(map(is_, layer._flat_weights, parameters)):
+    # Weight drop, pruning and parametrisations supply other tensors than the parameters, or hide those.
+    names = layer._flat_weights_names
+    may_hide = type(layer).__module__ != _OUR_CLASSES or not layer.__dict__.keys().isdisjoint(names)
+    if may_hide or not all(map(is_, layer._flat_weights, map(layer._parameters.get, names))):
         layer._update_flat_weights()
     return layer._flat_weights  # type: ignore[return-value]
 
@@ -199,8 +203,11 @@ def has_hooks(module: nn.Module) -> bool:
 
 def cell_weights(cell: nn.RNNCellBase) -> list[Any]:
     """`weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. A module takes a microsecond to look each attribute up."""
-    try:
-        own = cell._parameters
-        return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
-    except (KeyError, AttributeError):
-        return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
+    attributes = cell.__dict__
+    if type(cell).__module__ == _OUR_CLASSES and attributes.keys().isdisjoint(_CELL_WEIGHTS):
+        try:
+            own = attributes["_parameters"]
+            return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
+        except KeyError:
+            pass
+    return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
