@@ -30,8 +30,10 @@ _cell_run = cache(Run)
 
 def why_slower(module: nn.Module, call: Call) -> str | None:
     """Why PyTorch's kernels are the faster for a call in bf16. None if they are not, or if it has padding to skip."""
-    if not (call.is_cell or call.lengths is call.mask is call.packed is call.offsets is call.reset is None):
-        return None
+    if not call.is_cell:
+        parts = call.lengths, call.mask, call.packed, call.offsets, call.reset
+        if any(part is not None for part in parts):
+            return None
     x, weight_ih, weight_hh = call.x, call.weights[0], call.weights[1]
     batch = x.shape[-2]
     if HAS_AMX and batch >= _TILE_ROWS and batch * weight_hh.numel() >= _LEAST_FOR_AMX:
