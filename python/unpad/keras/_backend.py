@@ -14,8 +14,8 @@ from ._loop import Loop
 
 _OLDEST_KERAS = "3.10"
 """Early releases compute something else under recurrent dropout."""
-_OLDEST_JAXLIB = "0.8.1"
-"""Early releases crash when the handlers are registered."""
+_OLDEST_JAXLIB = "0.6.2"
+"""The handlers read XLA's structures, so a release that has not been tried could crash."""
 
 
 @dataclass(frozen=True)

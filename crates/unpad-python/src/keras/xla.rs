@@ -16,6 +16,8 @@ use unpad_model::refuse;
 
 use super::passes::{Loop, Pass};
 
+/// That of the releases which ask about a handler without giving their own version.
+const FIRST_MINOR_VERSION: c_int = 1;
 const METADATA_EXTENSION: c_int = 1;
 const STRING_ATTRIBUTE: c_int = 4;
 const INVALID_ARGUMENT: c_int = 3;
@@ -196,18 +198,19 @@ unsafe fn run<T: Real + Element<Compute = T>>(pass: Pass, frame: &Frame, dtype: 
 /// # Safety
 /// Only XLA may call it, with the frame of a call or of a question about the handler.
 unsafe extern "C" fn handler<const IS_BACKWARD: bool>(frame: *const Frame) -> *mut c_void {
-    // SAFETY: by the contract. A frame's first fields are set for a question too, and the extension's kind is tested
-    // before the field that depends on it is read.
+    // SAFETY: by the contract. A frame's first fields are set for a question too, but only a call is sure to have an
+    // `api`. The extension's kind is tested before the field that depends on it is read.
     let api = unsafe {
-        let (extension, api) = ((*frame).header.extension, &*(*frame).api);
+        let (extension, api) = ((*frame).header.extension, (*frame).api);
         if !extension.is_null() && (*extension).kind == METADATA_EXTENSION {
             // Every minor version has what is used here. XLA refuses the handler if its major version is another.
+            let minor = api.as_ref().map_or(FIRST_MINOR_VERSION, |api| api.version.minor);
             let header = Header { size: size_of::<Version>(), extension: ptr::null() };
-            (*(*extension).metadata).version = Version { header, major: 0, minor: api.version.minor };
+            (*(*extension).metadata).version = Version { header, major: 0, minor };
             (*(*extension).metadata).traits = 0;
             return ptr::null_mut();
         }
-        api
+        &*api
     };
     let pass = if IS_BACKWARD { Pass::Backward } else { Pass::Forward };
     // SAFETY: this is a call, whose frame is whole, and each type is passed with its own code.
