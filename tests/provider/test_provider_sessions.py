@@ -53,17 +53,20 @@ def test_half_precision_is_left_beside_a_node_that_is_claimed():
 @pytest.mark.parametrize(
     ("op", "hidden", "shape", "is_claimed"),
     [
-        ("RNN", 7, None, False),
-        ("RNN", 8, None, True),
+        ("RNN", 2, ["time", "batch", 3], True),
+        ("GRU", 16, ["time", "batch", 256], False),
+        ("GRU", 17, ["time", "batch", 256], True),
+        ("GRU", 16, ["time", "batch", 255], True),
         ("RNN", 32, [1, 2, 3], False),
         ("RNN", 32, [1, "batch", 3], True),
         ("RNN", 32, ["time", 2, 3], True),
         ("RNN", 200, [1, 2, 3], True),
+        ("LSTM", 31, [1, 2, 3], False),
         ("LSTM", 32, [1, 2, 3], True),
     ],
 )
 def test_a_node_that_would_be_no_faster_is_left(op, hidden, shape, is_claimed):
-    model, feeds = plain_model(op, hidden=hidden, steps=1)
+    model, feeds = plain_model(op, inputs=shape[2], hidden=hidden, steps=1)
     model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, shape))
     sessions = both(model)
     (node,) = sessions[0].recurrent_nodes
@@ -119,6 +122,20 @@ def test_an_empty_input_gives_empty_or_zero_outputs(steps, batch):
     outputs = both(model)[0].run(None, feeds)
     assert [output.shape for output in outputs] == [(steps, 2, batch, 8), (2, batch, 8), (2, batch, 8)]
     assert not any(output.any() for output in outputs)
+
+
+def test_outputs_may_be_bound_to_the_memory_of_inputs():
+    model, feeds = plain_model("GRU", inputs=16, hidden=8, steps=40)
+    ours, theirs = both(model)
+    expected, binding = theirs.run(None, feeds), ours.io_binding()
+    for name, array in feeds.items():
+        binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    targets = [feeds["X"].reshape(expected[0].shape), feeds["initial_h"]]
+    for name, array in zip(["Y", "Y_h"], targets, strict=True):
+        binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    ours.run_with_iobinding(binding)
+    for actual, wanted in zip(targets, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5)
 
 
 def test_many_threads_run_one_session_and_make_their_own():
@@ -206,6 +223,13 @@ def test_a_bad_option_of_the_provider_is_refused(given, cause):
         with pytest.raises(ValueError, match=cause):
             session.set_providers(*named)
     assert claims(session) == [True]
+
+
+def test_the_library_itself_refuses_an_unknown_option():
+    own = options()
+    own.add_provider_for_devices(unpad.ort._devices(), {"thread": "2"})
+    with pytest.raises(Exception, match='no option "thread"'):
+        onnxruntime.InferenceSession(plain_model("GRU")[0].SerializeToString(), own, enable_fallback=False)
 
 
 @pytest.mark.skipif(not TAKES_PLUG_INS_BY_NAME, reason="this runtime only takes a plug-in from the options")

@@ -1,6 +1,6 @@
 //! The library's entry points, and the factory of providers that they give the runtime.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use ort_sys::{OrtApiBase, OrtEpDevice, OrtErrorCode, OrtHardwareDevice, OrtHardwareDeviceType, OrtKeyValuePairs};
@@ -12,8 +12,8 @@ use crate::provider::{self, Provider};
 use crate::runtime::abi::{Exposed, FactoryTable, ProviderTable, VERSION};
 use crate::runtime::{Api, fetch, text};
 
-/// The session's setting that holds the provider's option `threads`.
-const THREADS_KEY: &CStr = c"ep.unpadexecutionprovider.threads";
+/// The runtime keeps the provider's options among the session's settings, with this before their names.
+const OPTION_PREFIX: &str = "ep.unpadexecutionprovider.";
 
 type Factory = Exposed<FactoryTable, Api>;
 
@@ -170,7 +170,7 @@ unsafe extern "system" fn create_provider(
     unsafe {
         let api = *Factory::object(this);
         api.answer(|| {
-            *provider = Provider::new(api, told_threads(api, options)?).expose();
+            *provider = Provider::new(api, told_threads(&own_options(api, options)?)?).expose();
             Ok(())
         })
     }
@@ -183,23 +183,31 @@ unsafe extern "system" fn release_provider(_: *mut FactoryTable, provider: *mut 
     unsafe { Exposed::<_, Provider>::release(provider) }
 }
 
-/// The provider's option `threads`, unless it is absent or 0.
+/// The names and values of the options that the session has for this provider.
 ///
 /// # Safety
 /// `options` are alive.
-unsafe fn told_threads(api: Api, options: *const OrtSessionOptions) -> Result<Option<usize>> {
-    let key = THREADS_KEY.as_ptr();
-    // SAFETY: the caller's promise. Given no buffer, the runtime tells the size of the value with its final zero.
-    let value = unsafe {
-        if fetch!(api, HasSessionConfigEntry(options, key) -> 0i32)? == 0 {
-            return Ok(None);
-        }
-        let mut value = vec![0u8; fetch!(api, GetSessionConfigEntry(options, key, null_mut()) -> 0usize)?];
-        fetch!(api, GetSessionConfigEntry(options, key, value.as_mut_ptr().cast()) -> value.len())?;
-        value
+unsafe fn own_options(api: Api, options: *const OrtSessionOptions) -> Result<Vec<(String, String)>> {
+    let (mut keys, mut values, mut count) = (null(), null(), 0);
+    // SAFETY: the caller's promise. `pairs` is ours, and lends `count` keys and values, which are strings that are
+    // copied before it is released.
+    let settings = unsafe {
+        let pairs = fetch!(api, GetSessionOptionsConfigEntries(options) -> null_mut::<OrtKeyValuePairs>())?;
+        (api.functions().GetKeyValuePairs)(pairs, &raw mut keys, &raw mut values, &raw mut count);
+        let settings = Vec::from_iter((0..count).map(|index| (text(*keys.add(index)), text(*values.add(index)))));
+        (api.functions().ReleaseKeyValuePairs)(pairs);
+        settings
     };
-    let value = String::from_utf8_lossy(&value);
-    let value = value.trim_end_matches('\0');
+    let own = |(key, value): (String, String)| Some((key.strip_prefix(OPTION_PREFIX)?.to_owned(), value));
+    Ok(settings.into_iter().filter_map(own).collect())
+}
+
+/// The provider's one option, `threads`, unless it is absent or 0.
+fn told_threads(options: &[(String, String)]) -> Result<Option<usize>> {
+    if let Some((name, _)) = options.iter().find(|(name, _)| name != "threads") {
+        refuse!(Argument, "unpad's provider has no option {name:?}. Its one option is \"threads\".");
+    }
+    let Some((_, value)) = options.first() else { return Ok(None) };
     let Ok(threads) = value.parse::<usize>() else {
         refuse!(Argument, "the option threads is {value:?}, but must be the session's number of threads, or 0.");
     };

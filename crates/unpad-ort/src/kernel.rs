@@ -122,6 +122,9 @@ impl Kernel {
         let layout = self.layout(call, x.view()).map_err(invalid)?;
         let mut state = self.initial_state(call, layout.batch())?;
         let mut y = self.y.map(|index| self.output(call, index, &layout)).transpose()?;
+        // The user may have bound `Y` to the memory of `X`, which must then be read before anything is written.
+        let is_in_place = y.as_ref().is_some_and(|y| overlap((x.as_ptr(), x.len()), (y.as_ptr(), y.len())));
+        let x = if is_in_place { mapped(x.view(), |value| value)?.into() } else { x };
         let mut by_direction = Vec::from_iter(y.iter_mut().flat_map(|y| y.outer_iter_mut()));
 
         let pool = call.threads();
@@ -181,6 +184,11 @@ impl Kernel {
         let place = |axis| self.y_axes.iter().position(|&stored| stored == axis).expect("it is a permutation");
         Ok(stored.permuted_axes([1, 0, 2, 3].map(place)))
     }
+}
+
+/// Whether two dense arrays, each given by its first element and its length, share memory.
+fn overlap((a, a_len): (*const f32, usize), (b, b_len): (*const f32, usize)) -> bool {
+    a < b.wrapping_add(b_len) && b < a.wrapping_add(a_len)
 }
 
 /// Gives the runtime a part of the final state, `[directions, batch, hidden]`. Its own is zero after no steps.

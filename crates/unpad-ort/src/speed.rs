@@ -5,10 +5,14 @@
 use unpad::Result;
 use unpad_model::error::refuse;
 
-/// An `RNN` of fewer units fills too little of a vector.
-const NARROWEST_SIMPLE: usize = 8;
+/// A layer of at most `FEW_UNITS` on at least `WIDE_INPUT` features is nearly all one thin product, which the runtime
+/// does faster for a few sequences.
+const FEW_UNITS: usize = 16;
+const WIDE_INPUT: usize = 256;
 /// The runtime's `RNN` has next to no cost for a call, and ours takes this many multiply-adds to make up for its own.
 const LEAST_SIMPLE_STEP: usize = 50_000;
+/// With gates, one step makes up for it from this many units in all of its sequences.
+const LEAST_GATED_STEP: usize = 64;
 
 /// What is known of a node's calls when its session is made.
 pub struct Work {
@@ -26,12 +30,15 @@ impl Work {
         if unpad::simd_level()? == "portable" {
             refuse!(Unsupported, "unpad has no vector code for this CPU, and would be slower.");
         }
-        if gates == 1 && hidden < NARROWEST_SIMPLE {
-            refuse!(Unsupported, "an RNN of under {NARROWEST_SIMPLE} units would be no faster.");
+        if hidden <= FEW_UNITS && inputs >= WIDE_INPUT {
+            refuse!(Unsupported, "{hidden} units on {inputs} features would be no faster.");
         }
-        let products = batch.map(|batch| batch.saturating_mul((inputs + hidden) * hidden));
-        if gates == 1 && steps == Some(1) && products.is_some_and(|products| products < LEAST_SIMPLE_STEP) {
-            refuse!(Unsupported, "one step of so small an RNN would be no faster.");
+        let is_small = |batch: usize| match gates {
+            1 => batch.saturating_mul((inputs + hidden) * hidden) < LEAST_SIMPLE_STEP,
+            _ => batch.saturating_mul(hidden) < LEAST_GATED_STEP,
+        };
+        if steps == Some(1) && batch.is_some_and(is_small) {
+            refuse!(Unsupported, "one step of so small a layer would be no faster.");
         }
         Ok(())
     }

@@ -61,7 +61,8 @@ impl Call {
             Some(0) => &mut [],
             Some(len) if !data.is_null() && data.is_aligned() => {
                 // SAFETY: the tensor has this shape and the type of the node's weights, float. It is this kernel's
-                // alone during the call, and `lent` shows that it has no other borrower.
+                // alone during the call, and `lent` shows that it is lent once. If the user has bound it to the
+                // memory of an input, the kernel copies that input before it writes.
                 unsafe { std::slice::from_raw_parts_mut(data, len) }
             }
             _ => refuse!(Unsupported, "the elements of output {index} are not aligned in memory."),
