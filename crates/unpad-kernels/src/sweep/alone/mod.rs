@@ -24,6 +24,8 @@ use crate::{Direction, Real, Schedule, Stop};
 const MOST_WEIGHT_BYTES: usize = 36 << 10;
 /// With more rows than this in a step the tiles are as quick: for a line of units, and for more.
 const MOST_ROWS: [usize; 2] = [8, 2];
+/// The input's product is one chain of latencies for each row. With more terms in a step, hoisting it is quicker.
+const MOST_TERMS: usize = 256;
 /// The weights that can be laid out in the time that a step saves.
 const WEIGHTS_FOR_A_STEP: usize = 128;
 /// The steps between two looks at the interrupt.
@@ -50,7 +52,8 @@ impl Alone {
         let (inputs, units) = (pass.inputs[0], outline.units);
         let alone = Self { kind: Kind::of(outline)?, inputs, units, sums: outline.sums.len() };
         let is_small = inputs.max(units) <= DEPTH && alone.weights() * size_of::<T>() <= MOST_WEIGHT_BYTES;
-        let has_few_rows = schedule.tokens() <= MOST_ROWS[usize::from(units > lanes::<T>())] * schedule.steps();
+        let most_rows = MOST_ROWS[usize::from(units > lanes::<T>())].min(MOST_TERMS / inputs.max(1));
+        let has_few_rows = schedule.tokens() <= most_rows * schedule.steps();
         let repays = is_small && alone.weights() <= schedule.steps() * WEIGHTS_FOR_A_STEP;
         (has_few_rows && repays && direction.is_exact()).then_some(alone)
     }
