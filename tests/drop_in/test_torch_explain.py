@@ -207,3 +207,10 @@ def test_it_changes_nothing_and_leaves_nothing():
     assert not modules._global_forward_hooks and not modules._global_forward_pre_hooks
     assert not torch.overrides.has_torch_function((X,)) and "no call seen" in str(report)
     assert "No module was called" in explained(model, lambda: None)
+
+
+def test_no_global_hook_is_left_behind():
+    model = accelerate(nn.GRU(2, 3))
+    with explain(model):
+        model(torch.ones(4, 1, 2))
+    assert not modules._has_any_global_hook()

@@ -147,6 +147,11 @@ def output_kinds(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
     return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
 
 
+def forget_global_hook(number: int) -> None:
+    """PyTorch keeps a trace of a removed hook that took keywords, and `torch.compile` would warn of it for ever."""
+    getattr(torch.nn.modules.module, "_global_forward_hooks_with_kwargs", {}).pop(number, None)
+
+
 def disable_dynamo(function: F) -> F:
     """As `torch.compiler.disable`, which takes seconds to import Dynamo and adds a wrapper to every call."""
     if MISSING:

@@ -138,7 +138,8 @@ class Observer:
                 # The calls in a compiled graph have no hooks.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(register_module_forward_pre_hook(self._before))
-            stack.enter_context(register_module_forward_hook(self._after, with_kwargs=True, always_call=True))
+            hook = stack.enter_context(register_module_forward_hook(self._after, with_kwargs=True, always_call=True))
+            stack.callback(_private.forget_global_hook, hook.id)
             _dispatch.OBSERVERS.append(self._ran)
             stack.callback(self._finish)
             self._start = self._now()
