@@ -106,6 +106,21 @@ def test_a_cpu_with_amx_leaves_large_plain_calls_to_pytorch(monkeypatch):
 
 
 @pytest.mark.without_engine
+def test_a_large_plain_batch_of_an_lstm_is_left_to_pytorchs_fused_kernel(monkeypatch):
+    heard, stock, x = [], nn.LSTM(4, 8, dtype=torch.bfloat16), torch.randn(3, 5, 4).bfloat16()
+    monkeypatch.setattr(_cpu, "_LEAST_FOR_FUSED", 5 * 32 * 8)
+    monkeypatch.setattr(_cpu._native, "bf16_level", lambda: "avx512-bf16")
+    monkeypatch.setattr(_dispatch, "OBSERVERS", [lambda _, reason: heard.append(reason is None)])
+    ours = twin(stock)
+    ours(x)
+    with torch.no_grad():
+        ours(x[:, :4])
+        ours(x, lengths=[3] * 5)
+        assert_close(flat(ours(x)), flat(stock(x)), rtol=0, atol=0)
+    assert heard == [True, True, True, False]
+
+
+@pytest.mark.without_engine
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_a_cell_that_is_left_to_pytorch_computes_its_weights_once(kind, monkeypatch):
     monkeypatch.setattr(_cpu, "_LEAST_TO_STREAM", 1)

@@ -21,6 +21,8 @@ HAS_AMX: bool = torch.cpu.get_capabilities().get("amx_bf16", False)
 _TILE_ROWS = 16
 _LEAST_FOR_AMX = 1 << 22
 """Multiply-adds in the recurrent product of one step. Below that, PyTorch's other costs outweigh its products."""
+_LEAST_FOR_FUSED = 1 << 26
+"""The same, from which PyTorch's fused LSTM keeps AVX512-BF16 busier than the engine does."""
 _LEAST_TO_STREAM = 1 << 22
 """Weights in both matrices. PyTorch's sums need no transposition, which from here on outweighs its other costs."""
 
@@ -40,11 +42,20 @@ def why_slower(module: nn.Module, call: Call) -> str | None:
         is_outrun = _engine.rounds(x, call.state, call.weights) and _native.bf16_level() != "amx"
         return "it multiplies large bf16 matrices faster on this CPU, with AMX" if is_outrun else None
     is_one_step = batch == 1 and (call.is_cell or x.shape[0] == 1)
-    if not is_one_step or weight_ih.numel() + weight_hh.numel() < _LEAST_TO_STREAM:
+    if is_one_step and weight_ih.numel() + weight_hh.numel() >= _LEAST_TO_STREAM:
+        reason = "it reads very large bf16 weights faster for one step of one sequence"
+    elif batch * weight_hh.numel() >= _LEAST_FOR_FUSED and _is_fused(module):
+        reason = "its bf16 LSTM is faster on so large a batch without padding"
+    else:
         return None
     is_plain = x.dtype is weight_hh.dtype is bfloat16 and not is_frozen(module)
     trains = is_grad_enabled() and weight_hh.requires_grad
-    return "it reads very large bf16 weights faster for one step of one sequence" if is_plain and not trains else None
+    return reason if is_plain and not trains else None
+
+
+def _is_fused(module: nn.Module) -> bool:
+    """Whether PyTorch has one kernel for `module`, on the engine's own bf16 instruction."""
+    return isinstance(module, nn.LSTM) and not module.proj_size and _native.bf16_level() == "avx512-bf16"
 
 
 def run(module: nn.Module, call: Call) -> list[Tensor]:
