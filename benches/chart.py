@@ -24,7 +24,9 @@ def column(page: str, heading: str, name: str) -> Iterator[tuple[str, float]]:
     """Each row's first cell, and its number in the column `name`."""
     section = page.split(f"\n## {heading}\n\n")[1]
     table = next(block for block in section.split("\n\n") if block.startswith("|"))
-    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    header, _, *rows = (
+        [cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in table.splitlines()
+    )
     return ((row[0], float(row[header.index(name)])) for row in rows)
 
 
