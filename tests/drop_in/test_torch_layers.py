@@ -217,6 +217,15 @@ def test_bad_arguments_are_named(arguments, error, message):
         layer(**{"input": X} | arguments)
 
 
+@pytest.mark.without_engine
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_narrower_cell_state_works_where_it_does_in_pytorch(dtype):
+    stock, hx = nn.LSTM(3, 4).double(), (H.double(), torch.ones_like(H, dtype=dtype))
+    assert_alike(lambda m: [m(X.double(), hx)[0]], stock, twin(stock))
+    with pytest.raises(RuntimeError, match=f"hx is {dtype}"):
+        twin(stock)(X.double(), hx, lengths=[2, 1])
+
+
 @pytest.mark.parametrize("biases", [["bias_ih"], ["bias_hh"], ["bias_ih", "bias_hh"]])
 def test_a_cell_goes_by_the_tensors_that_it_has_now(biases):
     stock, x = nn.GRUCell(3, 4, bias=False), torch.randn(2, 5)

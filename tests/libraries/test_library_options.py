@@ -224,7 +224,8 @@ def test_an_option_that_is_not_served_leaves_the_module(make, options, reason):
 @pytest.mark.parametrize("make", [policy, rollouts, python_layer, runoff, speech, attended])
 def test_autocast(make):
     model, run = make()
-    with torch.autocast("cpu"), torch.no_grad():
+    # oneDNN has no bf16 LSTM on a CPU without AVX-512, where PyTorch calls it all the same.
+    with torch.autocast("cpu"), torch.no_grad(), torch.backends.mkldnn.flags(enabled=False):
         # As from any of unpad's layers, a policy's state comes back in the dtype that it was given in.
         assert_close(run(twin(model))[0], run(model)[0], rtol=0.1, atol=0.1, check_dtype=make is not policy)
 

@@ -55,6 +55,10 @@ class StateError(TypeError, AttributeError):
     """PyTorch raises the second for a state that is not of tensors."""
 
 
+class MixedStateError(RuntimeError):
+    """A part of the state has another dtype or device than the input."""
+
+
 def with_batch_axis(tensors: list[Tensor]) -> list[Tensor]:
     """In an input, an output or a state, of a layer or a cell, it is the last axis but one."""
     return [tensor.unsqueeze(-2) for tensor in tensors]
@@ -186,7 +190,7 @@ def _open_state(layer: nn.RNNBase, hx: Any) -> list[Tensor]:
 def _check_state_types(state: list[Tensor], x: Tensor) -> None:
     for part in state:
         if part.is_cpu != x.is_cpu or (part.dtype is not x.dtype and not torch.is_autocast_enabled(x.device.type)):
-            raise RuntimeError(f"hx is {part.dtype} on {part.device}, but the input is {x.dtype} on {x.device}.")
+            raise MixedStateError(f"hx is {part.dtype} on {part.device}, but the input is {x.dtype} on {x.device}.")
 
 
 def _batch_of(packed: PackedSequence, state: list[Tensor]) -> int:

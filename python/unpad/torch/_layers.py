@@ -1,5 +1,6 @@
 """`LSTM`, `GRU` and `RNN`."""
 
+from contextlib import suppress
 from functools import partial
 from inspect import signature
 from typing import Any, ClassVar, cast
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import _cuda, _dispatch, _dynamo, _operators, _private
 from ._bridge import FLOATS, PUBLIC_MODULE, is_exporting, is_transformed, obstacle, uncompiled
-from ._call import Counts, State, close_layer, open_layer
+from ._call import Counts, MixedStateError, State, close_layer, open_layer
 from ._fallback import in_pytorch
 from ._frozen import Freezable
 from ._portable import by_lengths
@@ -52,7 +53,15 @@ def _forward(
         if _is_operator(layer, input, lengths, reset, mask):
             return _as_operator(layer, input, hx, lengths, reset, mask)
         return in_pytorch(layer, input, hx, lengths, reset, mask)
-    call = open_layer(layer, input, hx, lengths, reset, mask)
+    try:
+        call = open_layer(layer, input, hx, lengths, reset, mask)
+    except MixedStateError as error:
+        # Some of PyTorch's kernels promote an LSTM's `c`. The others' errors do not name it.
+        with suppress(RuntimeError):
+            results = in_pytorch(layer, input, hx, lengths, reset, mask)
+            _dispatch.report(layer, str(error).rstrip("."))
+            return results
+        raise
     if call.offsets is not None and call.lengths is not None:
         return close_layer(layer, input, call, by_lengths(call, partial(_dispatch.run, layer)))
     return close_layer(layer, input, call, _dispatch.run(layer, call))
