@@ -67,6 +67,8 @@ pub(super) trait Format {
     type Element<T: Real>: Copy;
     /// The elements in one lane of a square.
     const PER_LANE: usize = 1;
+    /// Whether a square's lanes hold the elements as memory does.
+    const IS_LOADED_AS_IS: bool = true;
 
     /// The elements of `row[at..]` that come before `row[end]`, widened, and zeros.
     ///
@@ -110,7 +112,7 @@ pub(super) trait Format {
 
     /// One column of a square, widened.
     #[inline(always)]
-    fn column<V: Vector>(square: &[V; MAX_LANES], index: usize) -> V {
+    fn column<V: Vector>(square: &[V], index: usize) -> V {
         square[index]
     }
 }
@@ -132,6 +134,7 @@ impl Format for Full {
 
 impl Format for F16 {
     type Element<T: Real> = f16;
+    const IS_LOADED_AS_IS: bool = false;
 
     #[inline(always)]
     unsafe fn load_within<V: Vector>(row: *const f16, at: usize, end: usize) -> V {
@@ -168,7 +171,7 @@ impl Format for Bf16 {
     }
 
     #[inline(always)]
-    fn column<V: Vector>(square: &[V; MAX_LANES], index: usize) -> V {
+    fn column<V: Vector>(square: &[V], index: usize) -> V {
         let is_lower = index.is_multiple_of(2) == cfg!(target_endian = "little");
         if is_lower { square[index / 2].lower() } else { square[index / 2].upper() }
     }

@@ -119,7 +119,13 @@ unsafe fn transposed<V: Vector, F: Format, const ROWS: usize>(
         for from in (0..product.depth).step_by(DEPTH) {
             let to = product.depth.min(from + DEPTH);
             let mut sums = [[V::zero(); ROWS]; 4];
-            for k in (from..to).step_by(side) {
+            let mut rest = from;
+            if const { V::LOADS_COLUMNS && F::IS_LOADED_AS_IS } && height >= lanes {
+                rest = to - (to - from) % (4 * F::PER_LANE);
+                // SAFETY: the matrix has a whole line of rows here, and both operands have these terms.
+                unsafe { add_by_fours::<V, F, ROWS>(&mut sums, &left, from..rest, rows) };
+            }
+            for k in (rest..to).step_by(side) {
                 lookahead.fetch(lanes * side * size_of::<F::Element<V::T>>());
                 let is_whole = height >= lanes && to - k >= side;
                 unrolled!(part in [0 1 2 3] below vectors::<V>() => {
@@ -172,6 +178,39 @@ unsafe fn add_square<V: Vector, F: Format, const ROWS: usize>(
             }
         }
     });
+}
+
+/// Adds `terms` to the sums of the two vectors of a line. Four columns at a time leave registers for the sums.
+///
+/// # Safety
+/// `matrix` is strided. It has those terms in a line of rows, and `left` in each of its own. They fill whole fours.
+#[inline(always)]
+unsafe fn add_by_fours<V: Vector, F: Format, const ROWS: usize>(
+    sums: &mut [[V; ROWS]; 4],
+    left: &[*const V::T; ROWS],
+    terms: Range<usize>,
+    matrix: Rows<F::Element<V::T>>,
+) {
+    let stride = stride_of(matrix) * size_of::<F::Element<V::T>>();
+    // The second vector is a cache line behind: all rows may fall into one set of the cache, which holds only half.
+    let lag = F::PER_LANE * lanes::<V::T>();
+    for leading in (terms.start..terms.end + lag).step_by(4 * F::PER_LANE) {
+        unrolled!(part in [0 1] below vectors::<V>() => {
+            let k = leading.wrapping_sub(part * lag);
+            if terms.contains(&k) {
+                // SAFETY: the row is one of the line's, and four lanes from `k` on are among the terms.
+                let columns = unsafe { V::load_four_columns(matrix.at(part * V::LANES).add(k).cast(), stride) };
+                unrolled!(term in lanes below 4 * F::PER_LANE => {
+                    let column = F::column(&columns, term);
+                    for row in 0..ROWS {
+                        // SAFETY: it is one of the terms.
+                        let factor = V::splat(unsafe { *left[row].add(k + term) });
+                        sums[part][row] = factor.mul_add(column, sums[part][row]);
+                    }
+                });
+            }
+        });
+    }
 }
 
 /// Streams a few rows of `matrix` at a time from end to end, past partial sums that wait in L1.

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{MAX_LANES, Pairs, Vector};
+use super::{MAX_LANES, Pairs, Vector, opaque};
 use crate::product::Shapes;
 
 vector_type!(F32(__m256): _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
@@ -20,9 +20,32 @@ fn mask(bytes: usize) -> __m256i {
     detected!(_mm256_cmpgt_epi32(_mm256_set1_epi32(bytes as i32), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)))
 }
 
+/// Stores the first `bytes` of `vector` in pieces. On AMD's cores, a masked store takes several times as long.
+///
+/// # Safety
+/// `bytes` is a multiple of 4 below 32, and so many are writable.
+#[inline(always)]
+unsafe fn store_bytes(vector: __m256, to: *mut u8, bytes: usize) {
+    // SAFETY: each piece is one bit of `bytes`, and begins where those of the higher bits end.
+    unsafe {
+        let mut rest = _mm256_castps256_ps128(vector);
+        if bytes & 16 != 0 {
+            _mm_storeu_ps(to.cast(), rest);
+            rest = _mm256_extractf128_ps::<1>(vector);
+        }
+        if bytes & 8 != 0 {
+            _mm_storeu_si64(to.add(bytes & 16), _mm_castps_si128(rest));
+            rest = _mm_movehl_ps(rest, rest);
+        }
+        if bytes & 4 != 0 {
+            _mm_storeu_si32(to.add(bytes & 24), _mm_castps_si128(rest));
+        }
+    }
+}
+
 /// The methods that differ between the two types only in their intrinsics' names.
 macro_rules! alike {
-    ($t:ty: $splat:ident $fma:ident $max:ident $min:ident $compare:ident $blend:ident $load:ident $store:ident
+    ($t:ty: $splat:ident $fma:ident $max:ident $min:ident $compare:ident $blend:ident $load:ident
         $low:ident $high:ident $halves:ident) => {
         type T = $t;
         const SHAPES: Shapes = Shapes::NARROW;
@@ -66,15 +89,17 @@ macro_rules! alike {
         }
         #[inline(always)]
         unsafe fn store_part(self, to: *mut $t, count: usize) {
-            // SAFETY: the mask leaves only the lanes that the caller vouches for.
-            unsafe { $store(to, mask(count * size_of::<$t>()), self.0) }
+            // SAFETY: both are 32 bytes, and the caller vouches for so many of them.
+            unsafe { store_bytes(std::mem::transmute::<Self, __m256>(self), to.cast(), count * size_of::<$t>()) }
         }
     };
 }
 
 impl Vector for F32 {
     alike!(f32: _mm256_set1_ps _mm256_fmadd_ps _mm256_max_ps _mm256_min_ps _mm256_cmp_ps _mm256_blendv_ps
-        _mm256_maskload_ps _mm256_maskstore_ps _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_permute2f128_ps);
+        _mm256_maskload_ps _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_permute2f128_ps);
+
+    const LOADS_COLUMNS: bool = true;
 
     #[inline(always)]
     fn shift_into_exponent(self) -> Self {
@@ -89,6 +114,19 @@ impl Vector for F32 {
             square[row + 4] = Self(detected!(_mm256_permute2f128_ps::<0x31>(top, bottom)));
         }
         square
+    }
+    /// The loads put each row beside the fourth after it, so no shuffle has to cross the halves.
+    #[inline(always)]
+    unsafe fn load_four_columns(mut first: *const u8, stride: usize) -> [Self; 4] {
+        let mut rows = [Self::zero(); 4];
+        for row in &mut rows {
+            first = opaque(first);
+            // SAFETY: both are among the 8 rows, whose four elements fill half a register.
+            *row = Self(unsafe { _mm256_loadu2_m128(first.add(4 * stride).cast(), first.cast()) });
+            first = first.wrapping_add(stride);
+        }
+        transpose_fours!(rows: _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_shuffle_ps);
+        rows
     }
     #[inline(always)]
     unsafe fn store_low_bytes(self, to: *mut i8) {
@@ -115,7 +153,7 @@ impl Vector for F32 {
 
 impl Vector for F64 {
     alike!(f64: _mm256_set1_pd _mm256_fmadd_pd _mm256_max_pd _mm256_min_pd _mm256_cmp_pd _mm256_blendv_pd
-        _mm256_maskload_pd _mm256_maskstore_pd _mm256_unpacklo_pd _mm256_unpackhi_pd _mm256_permute2f128_pd);
+        _mm256_maskload_pd _mm256_unpacklo_pd _mm256_unpackhi_pd _mm256_permute2f128_pd);
 
     #[inline(always)]
     fn shift_into_exponent(self) -> Self {

@@ -38,7 +38,7 @@ macro_rules! detected {
 #[cfg(target_arch = "x86_64")]
 macro_rules! transpose_fours {
     ($square:ident: $low:ident $high:ident $shuffle:ident) => {
-        for first in (0..Self::LANES).step_by(4) {
+        for first in (0..Self::LANES.min($square.len())).step_by(4) {
             let (a, b, c, d) = ($square[first].0, $square[first + 1].0, $square[first + 2].0, $square[first + 3].0);
             detected!({
                 let (low, high) = (($low(a, b), $low(c, d)), ($high(a, b), $high(c, d)));
@@ -92,6 +92,8 @@ pub(crate) trait Vector:
     const SHAPES: Shapes;
     /// Whether those tiles fit the registers. If not, each is computed in small pieces.
     const HOLDS_TILES: bool = true;
+    /// Whether it has [`Self::load_four_columns`], which is then quicker than transposing a square.
+    const LOADS_COLUMNS: bool = false;
 
     /// Runs `work`, which must be inlined, in a function of its own that may use this instruction set.
     fn enabled<R>(work: impl FnOnce() -> R) -> R;
@@ -231,6 +233,15 @@ pub(crate) trait Vector:
     unsafe fn load_bf16(from: *const half::bf16) -> Self {
         // SAFETY: `from_lanes` only asks for the `LANES` lanes that are readable.
         Self::from_lanes(|lane| Self::T::from_f64(unsafe { from.add(lane).read() }.to_f32().into()))
+    }
+
+    /// The first four columns of `LANES` rows, which are `stride` bytes apart.
+    ///
+    /// # Safety
+    /// Those elements are readable. They need not be aligned.
+    #[inline(always)]
+    unsafe fn load_four_columns(_first: *const u8, _stride: usize) -> [Self; 4] {
+        unreachable!("this vector transposes squares")
     }
 
     /// Stores the lowest byte of each lane of an f32 vector.

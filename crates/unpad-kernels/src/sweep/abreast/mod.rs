@@ -37,6 +37,8 @@ const MOST_WEIGHTS: usize = 2048;
 const FEWEST_ROWS: usize = 8;
 const FEWEST_STEPS: usize = 4;
 const FEWEST_TOKENS: usize = 192;
+/// The steps between two looks at the interrupt.
+const STEPS_AT_ONCE: usize = 256;
 
 /// The sizes of a direction that suits this loop.
 #[derive(Clone, Copy)]
@@ -169,7 +171,9 @@ impl<T: Real> Sweep<'_, T> {
 
         let (mut live, mut rows) = (ranks.start..ranks.start, [std::ptr::null_mut(); BLOCK]);
         for turn in 0..steps {
-            crew.go_on()?;
+            if turn.is_multiple_of(STEPS_AT_ONCE) {
+                crew.go_on()?;
+            }
             let step = if is_derivative { steps - 1 - turn } else { turn };
             let tokens = schedule.step_rows(step);
             let end = tokens.len().min(ranks.end);
