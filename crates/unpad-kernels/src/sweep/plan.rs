@@ -28,7 +28,7 @@ const MIN_SPARE_STEPS: usize = 16;
 /// To wake other threads and wait for the last.
 const DISPATCH_CYCLES: f64 = 12_000.0;
 /// For slices to meet once.
-const BARRIER_CYCLES: f64 = 800.0;
+const BARRIER_CYCLES: f64 = 1200.0;
 /// For one line of the state to reach another core.
 const EXCHANGE_CYCLES: f64 = 20.0;
 /// To set a step up, and for its chain of latencies.
