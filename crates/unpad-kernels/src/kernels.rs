@@ -6,7 +6,7 @@ use std::ops::Range;
 use unpad_model::program::Op;
 
 use crate::map::{self, Operands};
-use crate::product::{self, Pack, Product};
+use crate::product::{self, Pack, Product, Runs};
 use crate::rows::{self, Rows};
 use crate::simd::{self, Vector};
 use crate::sweep::{self, LaneKernels, Walk};
@@ -19,6 +19,7 @@ pub struct Kernels<T> {
     /// Multiply-adds per cycle, on a core with two FMA units.
     pub(crate) peak: usize,
     pub(crate) multiply: unsafe fn(&Product<T>),
+    pub(crate) multiply_integers: unsafe fn(&Product<T>, Runs),
     pub(crate) pack: Pack<T>,
     pub(crate) add: Add<T>,
     pub(crate) add_column_sums: unsafe fn(*mut T, Rows<T>, usize, Range<usize>),
@@ -33,6 +34,7 @@ impl<T: Real> Kernels<T> {
         Self {
             peak: if V::HOLDS_TILES { 2 * V::LANES } else { V::LANES },
             multiply: product::multiply::<V>,
+            multiply_integers: product::multiply_integers::<V>,
             pack: product::pack::<V, { product::TERMS }>,
             add: rows::add::<V>,
             add_column_sums: rows::add_column_sums::<V>,

@@ -3,15 +3,16 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::dot::Kernel;
 use super::quantise::{Quantise, Quantised};
-use super::{Integers, LANES, MAX_INTEGER_DEPTH};
+use super::{Integers, LANES, MAX_INTEGER_DEPTH, Runs, spill};
 use crate::buffer::LINE;
 use crate::product::{Product, share};
 use crate::rows::Rows;
 
 /// The most rows, and the most bytes of them, that are quantised at once. One of the longest always fits.
 const BLOCK_ROWS: usize = 256;
-const BLOCK_BYTES: usize = 2 * MAX_INTEGER_DEPTH;
+const BLOCK_BYTES: usize = 2 * MAX_INTEGER_DEPTH + LINE;
 
 /// Computes a block's product.
 ///
@@ -24,38 +25,58 @@ pub(super) struct Block<'a> {
     pub weights: &'a Integers,
     /// For these rows alone.
     pub product: Product<f32>,
-    /// `[rows, stride]`, zero from the depth to the end of its line.
+    /// `[rows, stride]`, zero from the depth to the end of its line. What spills follows that.
     pub integers: *const i8,
     pub stride: usize,
     rows: &'a [Quantised],
 }
 
-/// Computes `product`, whose right operand is `weights`.
+/// Computes these `runs` of the lines of `product`, whose right operand is `weights`.
 ///
 /// # Safety
-/// It is valid and has rows, lines and terms, and the rows of its `out` and `start` are padded to whole lines. This
-/// CPU runs `tiles`, and `quantise` is that of a vector of f32.
-pub(super) unsafe fn multiply(weights: &Integers, product: &Product<f32>, quantise: Quantise, tiles: Tiles) {
+/// It is valid for each, and has rows and terms, and the rows of its `out` and `start` are padded to whole lines.
+/// `quantise` is that of a vector of f32.
+pub(super) unsafe fn multiply(weights: &Integers, product: &Product<f32>, quantise: Quantise, runs: Runs) {
     #[repr(align(64))]
     struct Room(MaybeUninit<[i8; BLOCK_BYTES]>);
     let (mut integers, mut results) = (Room(MaybeUninit::uninit()), MaybeUninit::<[Quantised; BLOCK_ROWS]>::uninit());
     let (integers, results) = (integers.0.as_mut_ptr().cast(), results.as_mut_ptr().cast());
-    let stride = (product.depth.div_ceil(LINE) | 1) * LINE;
+    let Kernel { spills, tiles, .. } = weights.kernel;
+    let terms = product.depth.next_multiple_of(LINE);
+    let room = if spills { spill::room(terms) } else { terms };
+    let stride = (room.div_ceil(LINE) | 1) * LINE;
     let blocks = product.rows.div_ceil(BLOCK_ROWS.min(BLOCK_BYTES / stride));
     for index in 0..blocks {
         let order = if index % 2 == 1 { product.order.reversed() } else { product.order };
         let product = Product { order, ..product.for_rows(share(product.rows, blocks, index)) };
         // SAFETY: they are rows of a valid product, and `blocks` was chosen so that they fit at a stride of whole
-        // lines. `quantise` fills a result for each.
+        // lines, with room for what spills.
         unsafe {
             quantise(&product, integers, stride, results);
-            let rows = std::slice::from_raw_parts(results, product.rows);
-            tiles(&Block { weights, product, integers, stride, rows });
+            #[cfg(target_arch = "x86_64")]
+            if spills {
+                (0..product.rows).for_each(|row| spill::set_aside(integers.add(row * stride), terms));
+            }
         }
+        // SAFETY: `quantise` has filled a result for each row.
+        let rows = unsafe { std::slice::from_raw_parts(results, product.rows) };
+        runs(&|lines| {
+            if !lines.is_empty() {
+                let product = Product { lines, ..product.clone() };
+                // SAFETY: it is valid for these lines, and a `Kernel` only exists where it runs.
+                unsafe { tiles(&Block { weights, product, integers, stride, rows }) }
+            }
+        });
     }
 }
 
 impl Block<'_> {
+    /// Those of a quantised row, with its padding.
+    #[inline(always)]
+    pub fn terms(&self) -> usize {
+        self.product.depth.next_multiple_of(LINE)
+    }
+
     /// The first byte of a line's panel.
     #[inline(always)]
     pub fn panel(&self, line: usize) -> *const u8 {

@@ -10,6 +10,8 @@ pub(super) trait Dot {
     type Register: Copy;
     /// It reads weights as unsigned, so they are stored 128 higher.
     const UNSIGNED: bool;
+    /// It adds pairs of products in 16 bits, so some terms must be set aside: see `spill`.
+    const SPILLS: bool = false;
     /// The tallest tile.
     const ROWS: usize;
 
@@ -30,18 +32,25 @@ pub(super) trait Dot {
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
     pub unsigned: bool,
+    pub spills: bool,
     pub tiles: Tiles,
 }
 
 impl Kernel {
     fn of<D: Dot>() -> Self {
-        Self { unsigned: D::UNSIGNED, tiles: tile::in_vectors::<D> }
+        Self { unsigned: D::UNSIGNED, spills: D::SPILLS, tiles: tile::in_vectors::<D> }
     }
 
     /// AMX's tiles on the model of its instructions, for any number of rows.
     #[cfg(test)]
     pub const AMX_MODEL: Self =
-        Self { unsigned: true, tiles: tile::in_amx::<crate::simd::amx::model::Model, Portable, 0> };
+        Self { unsigned: true, spills: false, tiles: tile::in_amx::<crate::simd::amx::model::Model, Portable, 0> };
+
+    /// AVX-512's tiles without VNNI, on two registers of AVX2 for each of its own.
+    #[cfg(all(test, target_arch = "x86_64"))]
+    pub fn avx512_model() -> Option<Self> {
+        Level::Avx2.is_available().then(Self::of::<x86::Avx512Model>)
+    }
 
     /// Those that `level` allows and this CPU has, best first. All give the same bits.
     pub fn available(level: Level) -> impl Iterator<Item = Self> {
@@ -51,7 +60,7 @@ impl Kernel {
             let (wide, narrow) = (matches!(level, Level::Avx512 | Level::Amx), level == Level::Avx2);
             [
                 #[cfg(target_os = "linux")]
-                (level == Level::Amx, Self { unsigned: true, tiles: x86::AMX }),
+                (level == Level::Amx, Self { unsigned: true, spills: false, tiles: x86::AMX }),
                 (wide && has!("avx512vnni"), Self::of::<x86::Avx512Vnni>()),
                 (wide, Self::of::<x86::Avx512>()),
                 (narrow && has!("avxvnni"), Self::of::<x86::Avx2Vnni>()),
@@ -73,14 +82,15 @@ impl Kernel {
 }
 
 macro_rules! dot {
-    ($name:ident: $register:ty, $(features $features:literal,)? unsigned $unsigned:literal, rows $rows:literal,
-        |$sums:ident, $weights:ident, $quad:ident| $body:expr) => {
+    ($name:ident: $register:ty, $(features $features:literal,)? unsigned $unsigned:expr, rows $rows:expr,
+        $(spills $spills:expr,)? |$sums:ident, $weights:ident, $quad:ident| $body:expr) => {
         pub(in crate::integer) struct $name;
 
         impl Dot for $name {
             type Register = $register;
             const UNSIGNED: bool = $unsigned;
             const ROWS: usize = $rows;
+            $(const SPILLS: bool = $spills;)?
 
             $(#[target_feature(enable = $features)])?
             #[inline(never)]
@@ -130,16 +140,17 @@ mod x86 {
     dot!(Avx2Vnni: __m256i, features "avx2,avxvnni", unsigned true, rows 6,
         |sums, weights, quad| _mm256_dpbusd_avx_epi32(sums, weights, _mm256_set1_epi32(quad)));
 
-    // Without VNNI, pairs are summed in 16 bits. With the weights' signs moved to the other side, the largest pair
-    // is 2 * 128 * 127, which does not saturate.
-    dot!(Avx512: __m512i, features "avx512f,avx512bw,avx512dq,avx512vl", unsigned false, rows 5, |sums, weights, quad| {
-        let quad = _mm512_set1_epi32(quad);
-        let signed = _mm512_mask_sub_epi8(quad, _mm512_movepi8_mask(weights), _mm512_setzero_si512(), quad);
-        let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed);
+    dot!(Avx512: __m512i, features "avx512f,avx512bw,avx512dq,avx512vl", unsigned true, rows 5, spills true,
+    |sums, weights, quad| {
+        let pairs = _mm512_maddubs_epi16(weights, _mm512_set1_epi32(quad));
         _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
     });
-    dot!(Avx2: __m256i, features "avx2", unsigned false, rows 4, |sums, weights, quad| {
-        let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(_mm256_set1_epi32(quad), weights));
+    dot!(Avx2: __m256i, features "avx2", unsigned true, rows 5, spills true, |sums, weights, quad| {
+        let pairs = _mm256_maddubs_epi16(weights, _mm256_set1_epi32(quad));
         _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
     });
+    #[cfg(test)]
+    dot!(Avx512Model: [__m256i; 2], features "avx2", unsigned Avx512::UNSIGNED, rows Avx512::ROWS, spills Avx512::SPILLS,
+        // SAFETY: this function asks for the same instructions.
+        |sums, weights, quad| [0, 1].map(|half| unsafe { Avx2::dot(sums[half], weights[half], quad) }));
 }

@@ -6,11 +6,12 @@
 mod block;
 mod dot;
 mod quantise;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod tile;
 
-use crate::product::Product;
+use crate::product::{Product, Runs};
 use crate::simd::Vector;
 use crate::{Buffer, Level, Stop};
 
@@ -90,12 +91,13 @@ impl Integers {
         Ok(all)
     }
 
-    /// Computes `product`, whose right operand this is.
+    /// Computes these `runs` of the lines of `product`, whose right operand this is. Its rows are quantised only once.
     ///
     /// # Safety
-    /// `product` is valid and not empty, and the rows of its `out` and `start` are padded to whole lines. `V` is of f32.
-    pub unsafe fn multiply<V: Vector>(&self, product: &Product<f32>) {
-        // SAFETY: the product is valid and padded, `V` is of f32, and a `Kernel` only exists where it runs.
-        unsafe { block::multiply(self, product, quantise::quantise::<V>, self.kernel.tiles) }
+    /// `product` is valid for each run, and has rows and terms, and the rows of its `out` and `start` are padded to
+    /// whole lines. `V` is of f32.
+    pub unsafe fn multiply<V: Vector>(&self, product: &Product<f32>, runs: Runs) {
+        // SAFETY: the product is valid and padded, and `V` is of f32.
+        unsafe { block::multiply(self, product, quantise::quantise::<V>, runs) }
     }
 }

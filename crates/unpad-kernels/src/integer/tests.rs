@@ -3,8 +3,9 @@
 use super::dot::Kernel;
 use super::*;
 use crate::kernels::Kernels;
-use crate::product::Right;
 use crate::product::tests::{Case, Dice};
+use crate::product::{Order, Right};
+use crate::rows::Rows;
 
 /// A row's scale and integers.
 fn quantised(level: Level, row: &[f32]) -> (f32, Vec<i32>) {
@@ -14,6 +15,14 @@ fn quantised(level: Level, row: &[f32]) -> (f32, Vec<i32>) {
         _ => (f64::from(value) * f64::from(scale.recip())).round_ties_even() as i32,
     };
     (scale, Vec::from_iter(row.iter().map(integer)))
+}
+
+/// Those of `level`, and with the portable one the models of those that this CPU may lack.
+fn kernels(level: Level) -> impl Iterator<Item = Kernel> {
+    let models = [Kernel::AMX_MODEL].into_iter();
+    #[cfg(target_arch = "x86_64")]
+    let models = models.chain(Kernel::avx512_model());
+    Kernel::available(level).chain(models.filter(move |_| level == Level::Portable))
 }
 
 fn check(dice: &mut Dice, level: Level, kernel: Kernel, case: Case<f32>, name: &str) {
@@ -42,9 +51,7 @@ fn check(dice: &mut Dice, level: Level, kernel: Kernel, case: Case<f32>, name: &
 #[test]
 fn every_kernel_has_the_bits_of_the_scalar_product() {
     for level in Level::ALL.into_iter().filter(|level| level.is_available()) {
-        for (index, kernel) in
-            Kernel::available(level).chain((level == Level::Portable).then_some(Kernel::AMX_MODEL)).enumerate()
-        {
+        for (index, kernel) in kernels(level).enumerate() {
             for seed in 0..100 {
                 let dice = &mut Dice::new(seed);
                 let case = match seed {
@@ -54,6 +61,35 @@ fn every_kernel_has_the_bits_of_the_scalar_product() {
                 };
                 check(dice, level, kernel, case, &format!("{level:?}, kernel {index}, seed {seed}"));
             }
+        }
+    }
+}
+
+/// A quantised row is then all ±127, and the weights are the largest: without VNNI, a term of every pair spills.
+#[test]
+fn saturated_rows_of_the_greatest_depth_have_exact_sums() {
+    let (depth, signs) = (MAX_INTEGER_DEPTH, [1.0f32, -1.0, 1.0]);
+    let left = Vec::from_iter(signs.iter().flat_map(|&sign| vec![127.0 * sign; depth]));
+    for level in Level::ALL.into_iter().filter(|level| level.is_available()) {
+        for kernel in kernels(level) {
+            let weights = Integers::with_kernel(&vec![127.0; depth], [1, depth], None, kernel).unwrap();
+            let mut out = [[f32::NAN; LANES]; 3];
+            let product = Product {
+                rows: signs.len(),
+                depth,
+                lines: 0..1,
+                columns: LANES,
+                left: Rows::strided(left.as_ptr(), depth),
+                transposed: false,
+                right: Right::Integers(&raw const weights),
+                start: None,
+                out: Rows::strided(out.as_mut_ptr().cast::<f32>(), LANES),
+                order: Order::FirstLast,
+                rounds: false,
+            };
+            // SAFETY: the operands have these sizes, and the result's rows are a whole line.
+            unsafe { (Kernels::at(level).multiply)(&product) };
+            assert_eq!(out.map(|row| row[0]), signs.map(|sign| sign * (127 * 127 * depth) as f32), "{level:?}");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::dot::Dot;
-use super::{LANES, QUAD};
+use super::{LANES, QUAD, spill};
 use crate::buffer::LINE;
 use crate::product::share;
 use crate::simd::prefetch;
@@ -18,10 +18,19 @@ fn runs(block: &Block, widest: usize) -> impl Iterator<Item = (Range<usize>, usi
     (0..count).map(move |turn| (first(turn)..lines.end.min(first(turn) + widest), first(turn + 1)))
 }
 
+/// The most lines in a tile, for so many rows.
+const fn widest<D: Dot>(rows: usize) -> usize {
+    match (LINE / size_of::<D::Register>(), rows) {
+        (1, _) | (2, 1) => 4,
+        (2, 2) => 2,
+        _ => 1,
+    }
+}
+
 /// # Safety
 /// That of `block::Tiles`, on a CPU that runs `D`.
 pub(super) unsafe fn in_vectors<D: Dot>(block: &Block) {
-    let widest = if size_of::<D::Register>() == LINE { 4 } else { 1 };
+    let widest = widest::<D>(block.product.rows);
     let tiles = block.product.rows.div_ceil(D::ROWS);
     for (lines, next_line) in runs(block, widest) {
         for index in 0..tiles {
@@ -90,7 +99,7 @@ impl Tile<'_> {
         macro_rules! shapes {
             ($($rows:literal)*; $lines:tt) => {$(shapes!($rows $lines);)*};
             ($rows:literal [$($lines:literal)*]) => {$(
-                if const { $rows <= D::ROWS && ($lines == 1 || size_of::<D::Register>() == LINE) }
+                if const { $rows <= D::ROWS && $lines <= widest::<D>($rows) }
                     && (self.rows.len(), self.lines.len()) == ($rows, $lines)
                 {
                     // SAFETY: this CPU runs `D`, and the constants were just found to be the tile's shape.
@@ -107,20 +116,23 @@ impl Tile<'_> {
     #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops")]
     unsafe fn shaped<D: Dot, const ROWS: usize, const LINES: usize>(&self) {
         let (block, size) = (self.block, size_of::<D::Register>());
-        // A line has 1, 2 or 4 registers, and a tile is 4 registers wide at most.
+        // A line has 1, 2 or 4 registers, and a tile is 8 registers wide at most.
         let (parts, registers) = (LINE / size, LINES * LINE / size);
         let (panels, ahead) = (block.panel(self.lines.start), block.panel(self.ahead));
         // SAFETY: panels and quantised rows are aligned and filled up to a multiple of `QUAD`, any bits are a
-        // register, and the rows and lines are the product's.
+        // register, and the rows and lines are the product's. What spills has been set aside. It is not zero,
+        // and so within the depth.
         unsafe {
             let left = block.integers.add(self.rows.start * block.stride);
-            let mut sums = [[std::mem::zeroed::<D::Register>(); 4]; ROWS];
+            let mut sums = [[std::mem::zeroed::<D::Register>(); 8]; ROWS];
+            let weights = |quad: usize, index: usize| {
+                panels.add(index / parts * block.weights.stride + quad * LINE + index % parts * size).cast()
+            };
             for quad in 0..block.product.depth.div_ceil(QUAD) {
                 prefetch(ahead.wrapping_add(quad * LINE));
-                let mut held = [std::mem::zeroed::<D::Register>(); 4];
+                let mut held = [std::mem::zeroed::<D::Register>(); 8];
                 for index in 0..registers {
-                    let panel = panels.add(index / parts * block.weights.stride);
-                    held[index] = *panel.add(quad * LINE + index % parts * size).cast();
+                    held[index] = *weights(quad, index);
                 }
                 for row in 0..ROWS {
                     let quad = *left.add(row * block.stride + quad * QUAD).cast::<i32>();
@@ -128,6 +140,15 @@ impl Tile<'_> {
                         sums[row][index] = D::dot(sums[row][index], held[index], quad);
                     }
                 }
+            }
+            if const { D::SPILLS } {
+                unrolled!(row in [0 1 2 3 4 5] below ROWS => {
+                    for (quad, terms) in spill::of(left.add(row * block.stride), block.terms()) {
+                        for index in 0..registers {
+                            sums[row][index] = D::dot(sums[row][index], *weights(quad, index), terms);
+                        }
+                    }
+                });
             }
 
             let mut lanes = [[[0; LANES]; LINES]; ROWS];

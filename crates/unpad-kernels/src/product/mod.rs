@@ -217,11 +217,25 @@ pub(crate) unsafe fn multiply<V: Vector>(product: &Product<V::T>) {
             // SAFETY: the product is valid, and this is its right operand.
             unsafe { const { Tiling::full::<V>() }.stage::<{ room_for(Stored::Full) }>(product, &matrix) }
         }
+        // SAFETY: the product is valid for its own lines, and has rows and terms.
+        Right::Integers(_) => unsafe { multiply_integers::<V>(product, &|work| work(product.lines.clone())) },
+    }
+}
+
+/// Calls its argument with each of some runs of lines, which do not overlap.
+pub(crate) type Runs<'a> = &'a dyn Fn(&dyn Fn(Range<usize>));
+
+/// Computes a `product` with weights in 8 bits, on these `runs` in place of its own lines.
+///
+/// # Safety
+/// It is valid for each of them, and has rows and terms.
+pub(crate) unsafe fn multiply_integers<V: Vector>(product: &Product<V::T>, runs: Runs) {
+    match product.right {
         // SAFETY: a valid product's weights are alive and its rows padded, and its vector is of f32 if it is.
         Right::Integers(weights) if const { size_of::<V::T>() == 4 } => unsafe {
-            (*weights).multiply::<V>(in_f32(product))
+            (*weights).multiply::<V>(in_f32(product), runs)
         },
-        Right::Integers(_) => unreachable!("only f32 has 8-bit weights"),
+        _ => unreachable!("it has 8-bit weights, which only f32 can have"),
     }
 }
 

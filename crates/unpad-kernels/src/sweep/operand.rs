@@ -9,7 +9,7 @@ use super::frame::Frame;
 use super::scratch::{Carver, Region};
 use super::task::{Sweep, Turn};
 use crate::matrix::{packer, panel_stride, stored_for};
-use crate::product::{Elements, Order, Product, Right, Unpacked, lanes, share};
+use crate::product::{Elements, Order, Product, Right, Runs, Unpacked, lanes, share};
 use crate::rows::Rows;
 use crate::{Direction, Real, Schedule};
 
@@ -138,6 +138,11 @@ impl<T: Real> Seat<'_, T> {
         let may_skip = turn.is_first_step && (matrix.is_finite || whole.rows >= ROWS_WORTH_A_PROBE);
         // SAFETY: the left side has these rows and columns.
         let is_zero = may_skip && unsafe { (kernels.magnitude)(whole.left, whole.rows, 0..whole.depth) }.is_zero();
+        if matches!(right, Right::Integers(_)) && !is_zero && whole.rows > 0 && whole.depth > 0 {
+            let runs: Runs = &|work| self.each_run(matrix.width, product.units, turn.order, work);
+            // SAFETY: the caller's promise, and the lines of these runs are this seat's.
+            return unsafe { (kernels.multiply_integers)(&whole, runs) };
+        }
 
         self.each_run(matrix.width, product.units, turn.order, |lines| {
             let own = lines.start * lanes::<T>()..matrix.width.min(lines.end * lanes::<T>());
