@@ -149,7 +149,7 @@ def test_weights_that_are_folded_shared_and_outside_the_file(tmp_path):
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
 def test_a_stack_from_pytorch(kind, tmp_path):
     torch.manual_seed(0)
-    module = getattr(torch.nn, kind)(3, 20, 2, bidirectional=True, batch_first=True)
+    module = getattr(torch.nn, kind)(3, 100, 2, bidirectional=True, batch_first=True)
     sessions = both(graphs.export(module, (torch.from_numpy(X),), tmp_path / "stack.onnx", dynamo=False))
     assert claims(sessions[0]) == [True, True]
     assert_same(sessions, {sessions[0].get_inputs()[0].name: X})

@@ -58,15 +58,18 @@ def test_half_precision_is_left_beside_a_node_that_is_claimed():
         ("GRU", 17, ["time", "batch", 256], True),
         ("GRU", 16, ["time", "batch", 255], True),
         ("RNN", 32, [1, 2, 3], False),
+        ("RNN", 32, [8, 2, 3], False),
+        ("RNN", 32, [9, 2, 3], True),
         ("RNN", 32, [1, "batch", 3], True),
         ("RNN", 32, ["time", 2, 3], True),
         ("RNN", 200, [1, 2, 3], True),
         ("LSTM", 31, [1, 2, 3], False),
+        ("LSTM", 31, [2, 2, 3], True),
         ("LSTM", 32, [1, 2, 3], True),
     ],
 )
 def test_a_node_that_would_be_no_faster_is_left(op, hidden, shape, is_claimed):
-    model, feeds = plain_model(op, inputs=shape[2], hidden=hidden, steps=1)
+    model, feeds = plain_model(op, inputs=shape[2], hidden=hidden, steps=1 if shape[0] == "time" else shape[0])
     model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, shape))
     sessions = both(model)
     (node,) = sessions[0].recurrent_nodes

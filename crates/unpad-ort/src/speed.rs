@@ -10,7 +10,9 @@ use unpad_model::error::refuse;
 const FEW_UNITS: usize = 16;
 const WIDE_INPUT: usize = 256;
 /// The runtime's `RNN` has next to no cost for a call, and ours takes this many multiply-adds to make up for its own.
-const LEAST_SIMPLE_STEP: usize = 50_000;
+const LEAST_SIMPLE_CALL: usize = 50_000;
+/// More steps than this make up for it too.
+const FEW_STEPS: usize = 8;
 /// With gates, one step makes up for it from this many units in all of its sequences.
 const LEAST_GATED_STEP: usize = 64;
 
@@ -33,12 +35,12 @@ impl Work {
         if hidden <= FEW_UNITS && inputs >= WIDE_INPUT {
             refuse!(Unsupported, "{hidden} units on {inputs} features would be no faster.");
         }
-        let is_small = |batch: usize| match gates {
-            1 => batch.saturating_mul((inputs + hidden) * hidden) < LEAST_SIMPLE_STEP,
-            _ => batch.saturating_mul(hidden) < LEAST_GATED_STEP,
+        let is_small = |(steps, batch): (usize, usize)| match gates {
+            1 => steps <= FEW_STEPS && batch.saturating_mul(steps * (inputs + hidden) * hidden) < LEAST_SIMPLE_CALL,
+            _ => steps == 1 && batch.saturating_mul(hidden) < LEAST_GATED_STEP,
         };
-        if steps == Some(1) && batch.is_some_and(is_small) {
-            refuse!(Unsupported, "one step of so small a layer would be no faster.");
+        if steps.zip(batch).is_some_and(is_small) {
+            refuse!(Unsupported, "so few steps of so small a layer would be no faster.");
         }
         Ok(())
     }
