@@ -1,8 +1,9 @@
 //! Keeps the sums exact on x86 without VNNI, where two neighbouring products are added in 16 bits.
 //!
 //! A weight is at most 255, so a pair is safe while its two terms add up to no more than 128 either way. The second
-//! term of any other pair *spills*: it is taken out of its row, and multiplied afterwards on its own. Few do, since a
-//! row's scale is that of its largest value.
+//! term of any other pair *spills*: it is taken out of its row, and multiplied afterwards on its own. A row's scale is
+//! that of its largest value, so about one quad in twenty spills where values are bell-shaped. Most quads do where
+//! values are saturated or of one sign, which costs time and no accuracy.
 
 use super::QUAD;
 
