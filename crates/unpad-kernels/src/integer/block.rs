@@ -25,8 +25,10 @@ pub(super) struct Block<'a> {
     pub weights: &'a Integers,
     /// For these rows alone.
     pub product: Product<f32>,
-    /// `[rows, stride]`, zero from the depth to the end of its line. What spills follows that.
+    /// `[rows, stride]`, zero from the depth up to `terms`. What spills follows that.
     pub integers: *const i8,
+    /// The depth, rounded up to whole lines.
+    pub terms: usize,
     pub stride: usize,
     rows: &'a [Quantised],
 }
@@ -64,19 +66,13 @@ pub(super) unsafe fn multiply(weights: &Integers, product: &Product<f32>, quanti
             if !lines.is_empty() {
                 let product = Product { lines, ..product.clone() };
                 // SAFETY: it is valid for these lines, and a `Kernel` only exists where it runs.
-                unsafe { tiles(&Block { weights, product, integers, stride, rows }) }
+                unsafe { tiles(&Block { weights, product, integers, terms, stride, rows }) }
             }
         });
     }
 }
 
 impl Block<'_> {
-    /// Those of a quantised row, with its padding.
-    #[inline(always)]
-    pub fn terms(&self) -> usize {
-        self.product.depth.next_multiple_of(LINE)
-    }
-
     /// The first byte of a line's panel.
     #[inline(always)]
     pub fn panel(&self, line: usize) -> *const u8 {

@@ -9,9 +9,9 @@ use crate::buffer::LINE;
 use crate::product::share;
 use crate::simd::prefetch;
 
-/// The block's lines in runs of `widest`, in its order. Each comes with the first line of the run after it.
+/// The block's lines in strips of `widest`, in its order. Each comes with the first line of the strip after it.
 #[inline(always)]
-fn runs(block: &Block, widest: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
+fn strips(block: &Block, widest: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
     let (lines, order) = (block.product.lines.clone(), block.product.order);
     let count = lines.len().div_ceil(widest);
     let first = move |turn: usize| lines.start + widest * order.index(turn.min(count - 1), count);
@@ -32,7 +32,7 @@ const fn widest<D: Dot>(rows: usize) -> usize {
 pub(super) unsafe fn in_vectors<D: Dot>(block: &Block) {
     let widest = widest::<D>(block.product.rows);
     let tiles = block.product.rows.div_ceil(D::ROWS);
-    for (lines, next_line) in runs(block, widest) {
+    for (lines, next_line) in strips(block, widest) {
         for index in 0..tiles {
             let ahead = if index < widest { next_line + index } else { lines.start };
             let tile = Tile { block, rows: share(block.product.rows, tiles, index), lines: lines.clone(), ahead };
@@ -55,13 +55,13 @@ pub(super) unsafe fn in_amx<I: crate::simd::amx::Instructions, D: Dot, const FRO
         return unsafe { in_vectors::<D>(block) };
     }
     // SAFETY: nothing else uses AMX before the tiles are dropped. The quantised rows reach to the end of a line, the
-    // panels to a multiple of `QUAD`, and each run is at most `WIDEST` of the product's lines.
+    // panels to a multiple of `QUAD`, and each strip is at most `WIDEST` of the product's lines.
     unsafe {
         D::enabled(
             #[inline(always)]
             || {
                 let mut tiles = amx::Tiles::<I>::new(block.product.rows);
-                for (lines, next_line) in runs(block, amx::WIDEST) {
+                for (lines, next_line) in strips(block, amx::WIDEST) {
                     let operands = amx::Block {
                         terms: amx::Terms::Bytes,
                         words: block.product.depth.div_ceil(QUAD),
@@ -143,7 +143,7 @@ impl Tile<'_> {
             }
             if const { D::SPILLS } {
                 unrolled!(row in [0 1 2 3 4 5] below ROWS => {
-                    for (quad, terms) in spill::of(left.add(row * block.stride), block.terms()) {
+                    for (quad, terms) in spill::of(left.add(row * block.stride), block.terms) {
                         for index in 0..registers {
                             sums[row][index] = D::dot(sums[row][index], *weights(quad, index), terms);
                         }

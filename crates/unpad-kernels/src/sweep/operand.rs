@@ -138,6 +138,7 @@ impl<T: Real> Seat<'_, T> {
         let may_skip = turn.is_first_step && (matrix.is_finite || whole.rows >= ROWS_WORTH_A_PROBE);
         // SAFETY: the left side has these rows and columns.
         let is_zero = may_skip && unsafe { (kernels.magnitude)(whole.left, whole.rows, 0..whole.depth) }.is_zero();
+        // A product in 8 bits takes all runs at once, so that it quantises its rows only once.
         if matches!(right, Right::Integers(_)) && !is_zero && whole.rows > 0 && whole.depth > 0 {
             let runs: Runs = &|work| self.each_run(matrix.width, product.units, turn.order, work);
             // SAFETY: the caller's promise, and the lines of these runs are this seat's.
